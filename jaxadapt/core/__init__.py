@@ -1,0 +1,1 @@
+"""Spaces, families, learners, rollouts and brackets."""

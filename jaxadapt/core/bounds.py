@@ -1,0 +1,66 @@
+"""The one kind of answer: a bracket whose ends say how much they can be trusted."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Strength(StrEnum):
+    """How much an end of a bracket can be trusted, strongest first."""
+
+    PROVED = "proved"
+    """Exact arithmetic, or a named lemma whose hypotheses were checked."""
+    NUMERICAL = "numerical"
+    """A proof but for rounding, such as a witness recomputed in float64."""
+    ESTIMATED = "estimated"
+    """Sampled, so not a bound."""
+
+    @property
+    def doubt(self) -> int:
+        """0 for the strongest, and more for each weaker one."""
+        return list(Strength).index(self)
+
+
+def weakest(*strengths: Strength) -> Strength:
+    return max(strengths, key=lambda strength: strength.doubt)
+
+
+@dataclass(frozen=True)
+class Bound:
+    """One end of a bracket, with the reason to believe it."""
+
+    value: float
+    strength: Strength
+    evidence: str
+
+    def __post_init__(self) -> None:
+        if not self.value >= 0:
+            raise ValueError(f"value bounds an error, so it must be at least 0, got {self.value}")
+        object.__setattr__(self, "value", float(self.value))
+        object.__setattr__(self, "strength", Strength(self.strength))
+
+    def __str__(self) -> str:
+        return f"{self.value:.6g} ({self.strength})" if self.value < math.inf else "inf"
+
+
+ZERO = Bound(0.0, Strength.PROVED, "no error is negative")
+UNBOUNDED = Bound(math.inf, Strength.ESTIMATED, "no upper bound is known")
+
+
+@dataclass(frozen=True, eq=False)
+class Bracket:
+    """`lower <= true value <= upper`, where the true value is that of real arithmetic."""
+
+    lower_bound: Bound
+    upper_bound: Bound
+
+    @property
+    def lower(self) -> float:
+        return self.lower_bound.value
+
+    @property
+    def upper(self) -> float:
+        return self.upper_bound.value
+
+    def __str__(self) -> str:
+        return f"[{self.lower_bound}, {self.upper_bound}]"

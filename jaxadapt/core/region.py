@@ -1,0 +1,115 @@
+"""A pytree of spaces seen as one flat box, which is how grids and searches handle it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxadapt.core.spaces import Integers
+from jaxadapt.runtime.arguments import Floats, finite_array
+from jaxadapt.runtime.precision import array_module
+
+_ROUNDING_ULPS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Points are float vectors, called rows here; integer coordinates hold whole numbers."""
+
+    lower: Floats
+    upper: Floats
+    structure: Any = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    integer_leaves: tuple[bool, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, spaces: Any) -> "Region":
+        leaves, structure = jax.tree.flatten(spaces)
+        return cls(
+            np.concatenate([[], *(space.lower.ravel() for space in leaves)]),
+            np.concatenate([[], *(space.upper.ravel() for space in leaves)]),
+            structure,
+            tuple(space.shape for space in leaves),
+            tuple(isinstance(space, Integers) for space in leaves),
+        )
+
+    def times(self, other: "Region") -> "Region":
+        """The region of pairs (a point of this one, a point of `other`)."""
+        return Region(
+            np.concatenate([self.lower, other.lower]),
+            np.concatenate([self.upper, other.upper]),
+            jax.tree_util.treedef_tuple([self.structure, other.structure]),
+            self.shapes + other.shapes,
+            self.integer_leaves + other.integer_leaves,
+        )
+
+    @property
+    def dim(self) -> int:
+        return len(self.lower)
+
+    @property
+    def integer(self) -> NDArray[np.bool_]:
+        """Which coordinates are integers."""
+        sizes = [math.prod(shape) for shape in self.shapes]
+        return np.repeat(np.array(self.integer_leaves, bool), sizes)
+
+    @property
+    def count(self) -> int | None:
+        """The number of points, or None if there are infinitely many."""
+        if (self.lower < self.upper)[~self.integer].any():
+            return None
+        return math.prod(int(width) + 1 for width in self.upper - self.lower)
+
+    def point(self, rows: Any) -> Any:
+        """The pytree that a row stands for. Leading axes are kept."""
+        leaves, start = [], 0
+        for shape, integer in zip(self.shapes, self.integer_leaves, strict=True):
+            stop = start + math.prod(shape)
+            leaf = rows[..., start:stop].reshape(rows.shape[:-1] + shape)
+            leaves.append((leaf.astype(int) if integer else leaf)[()])
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def rows(self, name: str, stacked: Any) -> Floats:
+        """The rows of explicit points, stacked on a first axis. All must lie in the region."""
+        try:
+            leaves = [finite_array(name, leaf) for leaf in self.structure.flatten_up_to(stacked)]
+        except ValueError as error:
+            raise ValueError(f"{name} must be points like {self.structure}: {error}") from error
+        count = len(leaves[0]) if leaves and leaves[0].ndim else 1
+        found, expected = [leaf.shape for leaf in leaves], [(count, *s) for s in self.shapes]
+        if found != expected or count == 0:
+            raise ValueError(
+                f"{name} must be a whole number or at least one point, stacked on a first axis: "
+                f"expected shapes {expected}, got {found}"
+            )
+        rows = np.hstack([np.empty((count, 0)), *(leaf.reshape(count, -1) for leaf in leaves)])
+        if not (inside := self.contains(rows)).all():
+            index = int(np.argmin(inside))
+            raise ValueError(f"{name}[{index}] = {self.point(rows[index])} is outside its space")
+        return self.nearest(rows)
+
+    def contains(self, rows: Any) -> Any:
+        """Whether each row is in the region up to rounding. NaN is not."""
+        xp = array_module()
+        scale = xp.maximum(abs(self.lower), abs(self.upper))
+        slack = xp.where(self.integer, 0, _ROUNDING_ULPS * xp.finfo(rows.dtype).eps * scale)
+        within = (rows >= self.lower - slack) & (rows <= self.upper + slack)
+        if self.integer.any():
+            within &= ~self.integer | (rows == rows.round())
+        return within.all(axis=-1)
+
+    def nearest(self, rows: Floats) -> Floats:
+        """The closest points of the region."""
+        return np.clip(np.where(self.integer, rows.round(), rows), self.lower, self.upper)
+
+    def from_unit(self, fractions: Floats) -> Floats:
+        """Map the unit cube onto the region, giving each integer an equal share."""
+        spread = fractions * (self.upper - self.lower + self.integer)
+        if self.integer.any():
+            spread = np.where(self.integer, np.floor(spread), spread)
+        return np.minimum(self.lower + spread, self.upper)

@@ -1,0 +1,112 @@
+"""A learner's conversation with a task."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxadapt.core.context import Context
+from jaxadapt.core.family import Family, require_family
+from jaxadapt.core.learners import Agent, Learner, require_learner
+from jaxadapt.core.region import Region
+from jaxadapt.core.returns import returned
+from jaxadapt.core.spaces import Integers, Space
+from jaxadapt.nets.stack import NetStack
+from jaxadapt.runtime.precision import Precision, under_transform
+from jaxadapt.runtime.tracing import run, trace
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Dialogue:
+    """A family's answers and a learner's questions, as a pytree that maps a task to a context."""
+
+    answer: Callable[[Any, Any], Any]
+    opening: Any
+    next_point: Callable[[Context, Any], Any] | None
+    budget: int = field(metadata={"static": True})
+    integer_points: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, family: Family, learner: Learner) -> "Dialogue":
+        """Outside a transform this is a snapshot, traced in the active precision."""
+        domain, budget = require_family(family).domain, require_learner("learner", learner).budget
+        opening = learner.opening if budget else np.zeros((0, *domain.shape))
+        if opening.shape[1:] != domain.shape:
+            raise ValueError(
+                f"the learner's query points must have the domain's shape {domain.shape}, "
+                f"got {opening.shape[1:]}"
+            )
+        answer: Callable[[Any, Any], Any] = family.value
+        if not under_transform():
+            answer = trace(answer, example(family.tasks), example(domain))
+        next_point = _next_point(learner, domain) if isinstance(learner, Agent) else None
+        return cls(answer, opening, next_point, budget, isinstance(domain, Integers))
+
+    def __call__(self, task: Any) -> tuple[Context, Any]:
+        """The context, and its queries as they were asked, before any cast to integers."""
+        kind = int if self.integer_points else float
+        asked = jnp.asarray(self.opening, float)
+        answers = jax.vmap(self.answer, (None, 0))(task, asked.astype(kind))
+        if (next_point := self.next_point) is None:
+            return Context(asked.astype(kind), answers), asked
+
+        def step(state: tuple[Any, Any], n: Any) -> tuple[tuple[Any, Any], None]:
+            asked, answers = state
+            point = next_point(Context(asked.astype(kind), answers), n).reshape(asked.shape[1:])
+            answer = self.answer(task, point.astype(kind))
+            return (asked.at[n].set(point), answers.at[n].set(answer)), None
+
+        def padded(rows: Any) -> Any:
+            return jnp.concatenate([rows, jnp.zeros((self.budget - 1, *rows.shape[1:]))])
+
+        start = padded(asked), padded(answers)
+        (asked, answers), _ = jax.lax.scan(step, start, jnp.arange(1, self.budget))
+        return Context(asked.astype(kind), answers), asked
+
+
+def rollout(family: Family, learner: Learner, task: Any) -> Context:
+    """The context that `learner` gathers on `task`. An agent's queries run as one `lax.scan`.
+
+    On concrete values it computes in float64 and returns NumPy; under `jit`, `vmap` or `grad` it
+    follows the caller's precision. Queries are reported as asked, even outside the domain.
+    """
+    task = require_family(family).as_task(task)
+    if under_transform():
+        return Dialogue.of(family, learner)(task)[0]
+    with Precision.host().active():
+        context: Context = run(Dialogue.of(family, learner), task)[0]
+    return context
+
+
+def example(spaces: Any) -> Any:
+    """Some point of a pytree of spaces, to trace with."""
+    region = Region.of(spaces)
+    return region.point(region.lower)
+
+
+def example_context(domain: Space, budget: int) -> Context:
+    return Context(np.broadcast_to(example(domain), (budget, *domain.shape)), np.zeros(budget))
+
+
+def _next_point(agent: Agent, domain: Space) -> Callable[[Context, Any], Any] | None:
+    query = agent.query
+    if agent.budget <= 1:
+        return None
+    if not callable(query):
+        return Partial(_ask_networks, NetStack.of(query))
+
+    def ask(context: Context, n: Any) -> Any:
+        return returned("query", query, query(context, n), domain.shape)
+
+    if under_transform():
+        return ask
+    return trace(ask, example_context(domain, agent.budget), np.int64(1))
+
+
+def _ask_networks(maps: NetStack, context: Context, n: Any) -> Any:
+    return maps(n - 1, context.flat())

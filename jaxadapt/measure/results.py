@@ -1,0 +1,55 @@
+"""What a measurement of one learner returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxadapt.core.bounds import Bracket
+from jaxadapt.runtime.arguments import Floats
+
+
+class MeasurementError(ValueError):
+    """An error was not finite, or a query left the domain."""
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """A task and an input, with what float64 gives there for the learner and for the task."""
+
+    task: Any
+    x: Any
+    prediction: float
+    target: float
+
+    @property
+    def error(self) -> float:
+        return abs(self.prediction - self.target)
+
+    def __str__(self) -> str:
+        return (
+            f"task {plain(self.task)} at x = {plain(self.x)}: "
+            f"predicted {self.prediction:.6g}, target {self.target:.6g}"
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WorstCase(Bracket):
+    """A bracket on a learner's largest error. The witness attains its lower end."""
+
+    witness: Witness
+    task_errors: Floats | None = None
+    """Each task's largest error on the grid, if `sweep` was asked for them."""
+    tasks: Any = None
+    """The tasks that `task_errors` belongs to, stacked."""
+
+    def __repr__(self) -> str:
+        return f"worst-case error in {super().__str__()}\n  witness: {self.witness}"
+
+    __str__ = __repr__
+
+
+def plain(tree: Any) -> Any:
+    """A pytree with Python numbers and lists for its arrays, to print or to store."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), tree)

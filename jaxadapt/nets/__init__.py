@@ -1,0 +1,27 @@
+"""ReLU networks (Definition A.1), ways to build them, and transformers (Definition A.2)."""
+
+from jaxadapt.nets.algebra import affine, compose, pass_through, side_by_side
+from jaxadapt.nets.gadgets import absolute, bump, hat, maximum, product, square, tent
+from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.nets.signals import Signal, network, relu
+from jaxadapt.nets.transformer import Head, Transformer
+
+__all__ = [
+    "Head",
+    "ReluNet",
+    "Signal",
+    "Transformer",
+    "absolute",
+    "affine",
+    "bump",
+    "compose",
+    "hat",
+    "maximum",
+    "network",
+    "pass_through",
+    "product",
+    "relu",
+    "side_by_side",
+    "square",
+    "tent",
+]

@@ -1,0 +1,111 @@
+"""The fully connected ReLU network of Definition A.1, as a pytree."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxadapt.runtime.arguments import Floats, finite_array
+from jaxadapt.runtime.precision import array_module, under_transform
+
+
+def rectify(a: Any) -> Any:
+    """ReLU. This form keeps NaN, and on the CPU it is faster than `maximum`.
+
+    Its slope at 0 is 1/2, so that `rectify(a) - rectify(-a)` has slope 1 there too.
+    """
+    return _rectify(a) if under_transform() else np.where(a < 0, 0.0, a)
+
+
+@jax.custom_jvp
+def _rectify(a: jax.Array) -> jax.Array:
+    return jax.lax.select(a < 0, jax.lax.full_like(a, 0), a)
+
+
+_rectify.defjvps(lambda tangent, _, a: tangent * (1 + jax.lax.sign(a)) / 2)
+
+
+def parameter(name: str, value: Any, ndim: int) -> Any:
+    """A checked float64 copy of a weight matrix or bias vector; a tracer stays as it is."""
+    array = value if isinstance(value, jax.core.Tracer) else finite_array(name, value)
+    if array.ndim != ndim or array.shape[0] == 0:
+        kind = "matrix of shape (out, in)" if ndim == 2 else "vector of shape (out,)"
+        raise ValueError(f"{name} must be a {kind} with out >= 1, got shape {array.shape}")
+    return array
+
+
+def count_nonzero(parameters: Any) -> int:
+    """The size of Definition 3.1: how many numbers in a pytree are not zero."""
+    return sum(int(np.count_nonzero(np.asarray(leaf))) for leaf in jax.tree.leaves(parameters))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class ReluNet:
+    """Affine layers with a ReLU between each two, and no skip connections.
+
+    >>> absolute = ReluNet.from_layers([([[1], [-1]], [0, 0]), ([[1, 1]], [0])])
+    >>> absolute([-3.0]), absolute.size, absolute.depth
+    (array([3.]), 4, 2)
+    """
+
+    layers: tuple[tuple[Any, Any], ...]
+
+    @classmethod
+    def from_layers(cls, layers: Iterable[tuple[Any, Any]]) -> "ReluNet":
+        """Copy `[(W, b), ...]`, each W of shape (out, in), into a network."""
+        checked: list[tuple[Any, Any]] = []
+        for index, layer in enumerate(layers):
+            if not isinstance(layer, tuple | list) or len(layer) != 2:
+                raise TypeError(f"layers[{index}] must be a pair (W, b), got {layer!r}")
+            weights = parameter(f"W of layers[{index}]", layer[0], ndim=2)
+            bias = parameter(f"b of layers[{index}]", layer[1], ndim=1)
+            expected = (len(bias), len(checked[-1][1]) if checked else weights.shape[1])
+            if weights.shape != expected:
+                raise ValueError(
+                    f"W of layers[{index}] must have shape (out, in) = {expected}, to match its "
+                    f"bias and the layer before, got {weights.shape}"
+                )
+            checked.append((weights, bias))
+        if not checked:
+            raise ValueError("layers must hold at least one pair (W, b)")
+        return cls(tuple(checked))
+
+    def to_layers(self) -> list[tuple[Floats, Floats]]:
+        """Float64 copies of `[(W, b), ...]`."""
+        return [(np.array(w, np.float64), np.array(b, np.float64)) for w, b in self.layers]
+
+    @property
+    def size(self) -> int:
+        """The number of non-zero weights and biases."""
+        return count_nonzero(self.layers)
+
+    @property
+    def depth(self) -> int:
+        """The number of affine layers."""
+        return len(self.layers)
+
+    @property
+    def inputs(self) -> int:
+        return int(self.layers[0][0].shape[-1])
+
+    @property
+    def outputs(self) -> int:
+        return int(self.layers[-1][0].shape[-2])
+
+    def __call__(self, x: Any) -> Any:
+        """Map `(..., inputs)` to `(..., outputs)`. A scalar stands for a single input."""
+        xp = array_module()
+        values = xp.atleast_1d(xp.asarray(x, float))
+        if values.shape[-1] != self.inputs:
+            raise ValueError(f"x must have shape (..., {self.inputs}), got {np.shape(x)}")
+        for index, (weights, bias) in enumerate(self.layers):
+            values = rectify(values) if index else values
+            values = values @ xp.asarray(weights).T + xp.asarray(bias)
+        return values
+
+    def __repr__(self) -> str:
+        widths = [self.inputs, *(weights.shape[-2] for weights, _ in self.layers)]
+        return f"ReluNet({'-'.join(map(str, widths))})"

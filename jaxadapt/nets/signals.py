@@ -1,0 +1,156 @@
+"""Write a network as a formula; `network` lays it out in layers without skip connections."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.runtime.arguments import Floats, whole_number
+
+MAX_ENTRIES = 2**27
+"""The most numbers, zeros included, that `network` stores: 1 GiB."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Node:
+    """A network input (layer 0), or the ReLU of `source`."""
+
+    layer: int
+    source: "Signal | None" = None
+    signed: bool = False
+
+    @cached_property
+    def halves(self) -> "Signal":
+        """A signed input as it survives a ReLU layer: relu(x) - relu(-x)."""
+        itself = Signal({self: 1.0})
+        return relu(itself) - relu(-itself)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Signal:
+    """An affine combination of inputs and neurons: add them, and scale them by numbers."""
+
+    terms: dict[_Node, float]
+    offset: float = 0.0
+
+    __array_ufunc__ = None  # so that `numpy_scalar * signal` comes here
+
+    def __add__(self, other: "Signal | float") -> "Signal":
+        return weighted_sum([1.0, 1.0], [self, other])
+
+    def __sub__(self, other: "Signal | float") -> "Signal":
+        return weighted_sum([1.0, -1.0], [self, other])
+
+    def __rsub__(self, other: float) -> "Signal":
+        return weighted_sum([-1.0, 1.0], [self, other])
+
+    def __mul__(self, factor: float) -> "Signal":
+        if isinstance(factor, Signal):
+            raise TypeError("a ReLU network cannot multiply two signals; use nets.product")
+        return weighted_sum([factor], [self])
+
+    def __truediv__(self, divisor: float) -> "Signal":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Signal":
+        return self * -1.0
+
+    def __bool__(self) -> bool:
+        raise TypeError("a signal has no truth value; write the formula with relu and maximum")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    @property
+    def layer(self) -> int:
+        """The first layer after which all its terms are known."""
+        return max((node.layer for node in self.terms), default=0)
+
+
+def weighted_sum(weights: Sequence[float], parts: Sequence[Signal | float]) -> Signal:
+    """The sum of `weights[i] * parts[i]`."""
+    terms: dict[_Node, float] = {}
+    offset = 0.0
+    for weight, part in zip(map(float, weights), parts, strict=True):
+        signal = part if isinstance(part, Signal) else Signal({}, float(part))
+        offset += weight * signal.offset
+        for node, coefficient in signal.terms.items():
+            terms[node] = terms.get(node, 0.0) + weight * coefficient
+    return Signal({node: weight for node, weight in terms.items() if weight}, offset)
+
+
+def total(parts: Sequence[Signal | float]) -> Signal:
+    """The sum of `parts`."""
+    return weighted_sum([1.0] * len(parts), parts)
+
+
+def relu(signal: Signal | float) -> Signal:
+    """One new neuron. On a sum that cannot be negative it is the cheapest way to carry it on."""
+    signal = total([signal])
+    if not signal.terms:
+        return Signal({}, max(signal.offset, 0.0))
+    return Signal({_Node(signal.layer + 1, signal): 1.0})
+
+
+def network(
+    formula: Callable[[list[Signal]], Signal | float | Sequence[Signal | float]],
+    inputs: int,
+    *,
+    nonnegative: bool = False,
+    min_depth: int = 1,
+) -> ReluNet:
+    """The network that computes `formula` of its `inputs` inputs.
+
+    A value that skips layers is passed through them, and every such weight counts in the size.
+    Passing an input on takes two neurons a layer, or one if inputs are promised `nonnegative`.
+
+    >>> net = network(lambda v: relu(v[0] - v[1]) + v[1], inputs=2)
+    >>> net([3.0, -5.0]), net.size
+    (array([3.]), 7)
+    """
+    sources = [_Node(0, signed=not nonnegative) for _ in range(whole_number("inputs", inputs))]
+    result = formula([Signal({node: 1.0}) for node in sources])
+    rows = [total([part]) for part in (result if isinstance(result, Sequence) else [result])]
+    depth = max([whole_number("min_depth", min_depth, 1), *(row.layer + 1 for row in rows)])
+
+    # Walk back from the outputs, so that a neuron which nothing reads is never laid out.
+    plan: list[tuple[list[Signal], list[_Node]]] = []
+    for layer in range(depth - 1, 0, -1):
+        rows = [_without_signed_inputs(row) for row in rows]
+        read = list(dict.fromkeys(node for row in rows for node in row.terms))
+        plan.append((rows, read))
+        rows = [_computed_from(node, layer) for node in read]
+    plan.append((rows, sources))
+
+    entries = sum(len(rows) * len(read) for rows, read in plan)
+    if entries > MAX_ENTRIES:
+        raise ValueError(f"this network has {entries:,} entries; the limit is {MAX_ENTRIES:,}")
+    # A constant reads no neuron, but a layer must have one.
+    return ReluNet.from_layers(
+        _matrices(rows, read, max(len(read), int(index > 0)))
+        for index, (rows, read) in enumerate(reversed(plan))
+    )
+
+
+def _without_signed_inputs(row: Signal) -> Signal:
+    parts = [node.halves if node.signed else Signal({node: 1.0}) for node in row.terms]
+    return weighted_sum(list(row.terms.values()), parts) + row.offset
+
+
+def _computed_from(node: _Node, layer: int) -> Signal:
+    """What the neuron that holds `node` in `layer` reads: its source, or its earlier copy."""
+    if node.source is not None and node.layer == layer:
+        return node.source
+    return Signal({node: 1.0})
+
+
+def _matrices(rows: list[Signal], read: list[_Node], width: int) -> tuple[Floats, Floats]:
+    column = {node: index for index, node in enumerate(read)}
+    weights = np.zeros((max(len(rows), 1), width))
+    bias = np.zeros(len(weights))
+    for index, row in enumerate(rows):
+        weights[index, [column[node] for node in row.terms]] = list(row.terms.values())
+        bias[index] = row.offset
+    return weights, bias

@@ -1,0 +1,111 @@
+"""The multi-head transformer of Definition A.2, and Proposition A.1's conversion."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxadapt.nets.relu_net import ReluNet, count_nonzero, parameter, rectify
+from jaxadapt.runtime.arguments import number_between
+from jaxadapt.runtime.precision import array_module
+
+
+class Head(NamedTuple):
+    """One attention head: `query` and `key` of shape (key width, in), `value` (out, in)."""
+
+    query: Any
+    key: Any
+    value: Any
+
+    def attend(self, tokens: Any, sharpness: float) -> Any:
+        """Equation (12) on tokens of shape (..., count, in)."""
+        xp = array_module()
+        queries, keys, values = (tokens @ xp.asarray(matrix).T for matrix in self)
+        scores = sharpness / math.sqrt(keys.shape[-1]) * (queries @ keys.mT)
+        weights = xp.exp(scores - scores.max(axis=-1, keepdims=True))
+        return weights / weights.sum(axis=-1, keepdims=True) @ values
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Transformer:
+    """Layers of attention, bias and ReLU, then an affine map on each token."""
+
+    layers: tuple[tuple[tuple[Head, ...], Any], ...]
+    readout: ReluNet
+    sharpness: float = field(metadata={"static": True})
+
+    @classmethod
+    def from_layers(
+        cls,
+        layers: Iterable[tuple[Sequence[tuple[Any, Any, Any]], Any]],
+        readout: tuple[Any, Any],
+        sharpness: float = 1.0,
+    ) -> "Transformer":
+        """Build from `[(heads, bias), ...]` and a last `(W, b)`. `sharpness` is the paper's lambda."""
+        last = ReluNet.from_layers([readout])
+        checked = [_layer(f"layers[{index}]", *layer) for index, layer in enumerate(layers)]
+        reads = [*(heads[0].value.shape[1] for heads, _ in checked), last.inputs]
+        for index, ((_, bias), width) in enumerate(zip(checked, reads[1:], strict=True)):
+            if len(bias) != width:
+                raise ValueError(f"layers[{index}] gives {len(bias)} values; the next reads {width}")
+        return cls(tuple(checked), last, number_between("sharpness", sharpness, 0, math.inf))
+
+    @classmethod
+    def from_relu_net(cls, net: ReluNet, sharpness: float = 1.0) -> "Transformer":
+        """Proposition A.1: the same depth and size, one head a layer, equal to `net` on one token.
+
+        On several tokens its zero queries and keys average them.
+        """
+        *hidden, readout = net.layers
+        layers = []
+        for weights, bias in hidden:
+            zero = np.zeros((1, weights.shape[1]))
+            layers.append(([(zero, zero, weights)], bias))
+        return cls.from_layers(layers, readout, sharpness)
+
+    @property
+    def size(self) -> int:
+        """The number of non-zero parameters."""
+        return count_nonzero(self)
+
+    @property
+    def depth(self) -> int:
+        return len(self.layers) + 1
+
+    @property
+    def inputs(self) -> int:
+        """The width of a token."""
+        return int(self.layers[0][0][0].value.shape[-1]) if self.layers else self.readout.inputs
+
+    def __call__(self, tokens: Any) -> Any:
+        """Map `(..., count, inputs)` to `(..., count, outputs)`."""
+        xp = array_module()
+        tokens = xp.asarray(tokens, float)
+        if tokens.ndim < 2 or tokens.shape[-1] != self.inputs:
+            raise ValueError(f"tokens must have shape (..., count, {self.inputs}): {tokens.shape}")
+        for heads, bias in self.layers:
+            attended = xp.concatenate([head.attend(tokens, self.sharpness) for head in heads], -1)
+            tokens = rectify(attended + xp.asarray(bias))
+        return self.readout(tokens)
+
+    def __repr__(self) -> str:
+        return f"Transformer(heads={[len(heads) for heads, _ in self.layers]})"
+
+
+def _layer(name: str, heads: Sequence[Any], bias: Any) -> tuple[tuple[Head, ...], Any]:
+    checked = tuple(
+        Head(*(parameter(f"each matrix in {name}", matrix, ndim=2) for matrix in head))
+        for head in heads
+    )
+    bias = parameter(f"the bias of {name}", bias, ndim=1)
+    if len({matrix.shape[1] for head in checked for matrix in head}) != 1:
+        raise ValueError(f"{name} needs at least one head, and matrices that all read one width")
+    if any(head.query.shape != head.key.shape for head in checked):
+        raise ValueError(f"in {name}, each head's query and key must have the same shape")
+    if len(bias) != (width := sum(len(head.value) for head in checked)):
+        raise ValueError(f"the bias of {name} must have {width} entries, one for each value row")
+    return checked, bias

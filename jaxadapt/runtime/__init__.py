@@ -1,0 +1,1 @@
+"""Precision, tracing and compilation, each decided in one place."""

@@ -1,0 +1,82 @@
+"""Which floats a computation uses and where it runs. No global JAX setting is ever changed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from numpy.typing import DTypeLike
+
+
+class PrecisionError(ValueError):
+    """The working precision cannot represent what it was asked to compute."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A float type and the device that computes in it."""
+
+    dtype: np.dtype[Any]
+    device: Any
+
+    @classmethod
+    def host(cls) -> "Precision":
+        """Float64 on the CPU, where every witness is confirmed."""
+        return cls(np.dtype(np.float64), jax.local_devices(backend="cpu")[0])
+
+    @classmethod
+    def choose(cls, dtype: DTypeLike | None) -> "Precision":
+        """What `dtype=` asks for. A TPU has no float64, so there it means the host."""
+        default = jax.config.jax_default_device  # type: ignore[attr-defined]
+        if default is None or isinstance(default, str):
+            default = jax.local_devices(backend=default)[0]
+        on_tpu = default.platform == "tpu"
+        if dtype is None:
+            dtype = np.float32 if on_tpu else np.float64
+        try:
+            chosen = np.dtype(dtype)
+        except TypeError:
+            chosen = np.dtype(object)
+        if chosen not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, got {dtype!r}")
+        return cls.host() if on_tpu and chosen == np.float64 else cls(chosen, default)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Compute in this precision. Threads do not inherit it, so each enters it itself."""
+        with (
+            jax.enable_x64(self.dtype == np.float64),
+            jax.default_matmul_precision("highest"),  # accelerators default to fewer bits
+            jax.default_device(self.device),
+        ):
+            yield
+
+
+def under_transform() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or another JAX transform."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != get_opaque_trace_state())
+
+
+def array_module() -> Any:
+    """`jax.numpy` under a transform, else NumPy, which keeps float64 whatever JAX's settings."""
+    return jnp if under_transform() else np
+
+
+def require_bits(x: Any, bits: int, what: str) -> None:
+    """Refuse to compute `what` unless the floats in `x` carry `bits` bits after the leading one.
+
+    Call it in a task function whose features are finer than float32 can resolve.
+    """
+    dtype = jnp.result_type(x, float) if isinstance(x, jax.Array) else np.result_type(x, 0.0)
+    available = jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
+    if bits > available:
+        raise PrecisionError(
+            f"{what} needs {bits} bits of precision and {dtype} has {available}. Use float64: "
+            "leave out dtype=, or enter jax.enable_x64(True) around your own transform."
+        )

@@ -1,0 +1,136 @@
+"""Traced programs that compare by what they compute, and what can be read off them."""
+
+import hashlib
+import math
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+
+
+class Program:
+    """A jaxpr with no constants of its own. Equal programs share their compiled code."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.jaxpr = jaxpr
+        self._structure = _structure(jaxpr)
+        self._hash = hash(self._structure)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._structure == other._structure
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(self.jaxpr, (), *arguments)
+
+    @cached_property
+    def work(self) -> int:
+        """A rough count of the arithmetic in one call."""
+        return _work(self.jaxpr)
+
+    def footprint(self, varying: int) -> int:
+        """The size of the largest value that depends on the last `varying` arguments."""
+        _, late = _partition(self.jaxpr, varying)
+        return _largest_value(late)
+
+    def split(self, varying: int) -> tuple["Program", "Program"]:
+        """The part that does not need the last `varying` arguments, and the rest.
+
+        The first takes the other arguments. The second takes its results, then the varying ones.
+        """
+        jaxpr = self.jaxpr
+        early, late = _partition(jaxpr, varying)
+        cut = len(jaxpr.invars) - varying
+        known = {*jaxpr.invars[:cut], *(var for eqn in early for var in eqn.outvars)}
+        read = [*(atom for eqn in late for atom in eqn.invars), *jaxpr.outvars]
+        handed = list(dict.fromkeys(a for a in read if isinstance(a, Var) and a in known))
+        return (
+            Program(jaxpr.replace(invars=jaxpr.invars[:cut], outvars=handed, eqns=early)),
+            Program(jaxpr.replace(invars=[*handed, *jaxpr.invars[cut:]], eqns=late)),
+        )
+
+
+def _partition(jaxpr: Jaxpr, varying: int) -> tuple[list[Any], list[Any]]:
+    """The equations that do not depend on the last `varying` arguments, and those that do."""
+    tainted = set(jaxpr.invars[len(jaxpr.invars) - varying :])
+    early, late = [], []
+    for eqn in jaxpr.eqns:
+        if any(isinstance(atom, Var) and atom in tainted for atom in eqn.invars):
+            tainted.update(eqn.outvars)
+            late.append(eqn)
+        else:
+            early.append(eqn)
+    return early, late
+
+
+def _size(var: Any) -> int:
+    return math.prod(getattr(var.aval, "shape", ()))
+
+
+def _largest_value(eqns: Sequence[Any]) -> int:
+    sizes = [_size(var) for eqn in eqns for var in eqn.outvars]
+    sizes += [_largest_value(inner.eqns) for eqn in eqns for inner in jaxprs_in_params(eqn.params)]
+    return max([1, *sizes])
+
+
+def _work(jaxpr: Jaxpr) -> int:
+    total = 0
+    for eqn in jaxpr.eqns:
+        written = sum(map(_size, eqn.outvars))
+        if eqn.primitive.name == "dot_general":
+            (contracted, _), _ = eqn.params["dimension_numbers"]
+            terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+            written *= 1 + terms // 8  # a multiply-add in a matrix product is that much cheaper
+        inner = sum(map(_work, jaxprs_in_params(eqn.params)))
+        total += written + inner * eqn.params.get("length", 1)
+    return total
+
+
+def _structure(value: Any) -> Hashable:
+    """A hashable value that is equal for two jaxprs only if they compute the same thing."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        constants = tuple(map(_digest, getattr(value, "consts", ())))
+        return constants, _equations(getattr(value, "jaxpr", value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_structure, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return _digest(value)
+    # What cannot be compared gets a token that equals nothing, which only costs a compilation.
+    return value if isinstance(value, Hashable) else object()
+
+
+def _equations(jaxpr: Jaxpr) -> Hashable:
+    numbers: dict[Var, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _digest(atom.val)
+        return numbers.setdefault(atom, len(numbers))
+
+    def settings(eqn: Any) -> Hashable:
+        params = eqn.params
+        if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+            # Their derivative rules are new objects on every trace, and steer only the search.
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        return tuple((key, _structure(value)) for key, value in params.items())
+
+    return (
+        tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)),
+        tuple(
+            (eqn.primitive, settings(eqn), *map(name, (*eqn.invars, *eqn.outvars)))
+            for eqn in jaxpr.eqns
+        ),
+        tuple(map(name, jaxpr.outvars)),
+    )
+
+
+def _digest(value: Any) -> Hashable:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
