@@ -112,4 +112,4 @@ class Region:
         spread = fractions * (self.upper - self.lower + self.integer)
         if self.integer.any():
             spread = np.where(self.integer, np.floor(spread), spread)
-        return np.minimum(self.lower + spread, self.upper)
+        return np.where(fractions < 1, np.minimum(self.lower + spread, self.upper), self.upper)

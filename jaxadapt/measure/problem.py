@@ -50,18 +50,22 @@ class Problem:
         asking = budget * asks.program.work if isinstance(asks, Traced) else _work(asks)
         return (budget + 1) * _work(self.dialogue.answer) + asking + _work(self.predictor)
 
-    def context(self, task: Any) -> tuple[Context, Any]:
-        """The context, and whether its queries are in the domain and its answers finite."""
-        context, asked = self.dialogue(task)
-        inside = self.domain.contains(asked.reshape(len(asked), self.domain.dim))
-        return context, (inside & jnp.isfinite(context.y)).all()
-
     def error(self, pair: Any) -> Any:
         """The error at one pair. Any fault reads as infinity, which no reduction can drop."""
-        task, x = self.tasks.point(pair[: self.tasks.dim]), self.domain.point(pair[self.tasks.dim :])
-        context, sound = self.context(task)
+        task, x = (
+            self.tasks.point(pair[: self.tasks.dim]),
+            self.domain.point(pair[self.tasks.dim :]),
+        )
+        context, sound = checked_context(self.dialogue, self.domain, task)
         gap = abs(predict_with(self.predictor, context, x) - self.dialogue.answer(task, x))
         return jnp.where(sound & (gap == gap), gap, jnp.inf)
+
+
+def checked_context(dialogue: Dialogue, domain: Region, task: Any) -> tuple[Context, Any]:
+    """The context, and whether its queries are in the domain and its answers finite."""
+    context, asked = dialogue(task)
+    inside = domain.contains(asked.reshape(len(asked), domain.dim))
+    return context, (inside & jnp.isfinite(context.y)).all()
 
 
 def _work(function: Any) -> int:

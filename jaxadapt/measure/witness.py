@@ -1,16 +1,20 @@
 """Witnesses, recomputed in float64 on the host and away from the kernel that found them."""
 
 import math
-from typing import NoReturn
 
 import numpy as np
 
+from jaxadapt.core.bounds import UNBOUNDED, Bound, Strength
 from jaxadapt.core.learners import predict_with
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.results import MeasurementError, Witness, plain
+from jaxadapt.measure.results import MeasurementError, Witness, WorstCase, plain
+from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import Traced, run
+
+CANDIDATES = 8
+_AGREEMENT = 1e-9
 
 
 def confirm(problem: Problem, pair: Floats) -> Witness:
@@ -36,10 +40,21 @@ def confirm(problem: Problem, pair: Floats) -> Witness:
     return witness
 
 
-def report_fault(problem: Problem, pair: Floats) -> NoReturn:
-    """Raise the error that explains why a kernel read infinity at `pair`."""
-    witness = confirm(problem, pair)
-    raise MeasurementError(
-        f"a batched evaluation overflowed, gave NaN or left the domain on {witness}, though a "
-        "float64 replay does not. The family or the learner is unstable under rounding there."
+def best_witness(snapshots: Snapshots, pairs: Floats, errors: Floats, source: str) -> WorstCase:
+    """The result for pairs that a kernel found, worst first, with the errors that it read."""
+    witness = confirm(snapshots.reference, pairs[0])
+    if errors[0] == math.inf:
+        raise MeasurementError(
+            f"a batched {snapshots.precision.dtype} evaluation overflowed, gave NaN or left the "
+            f"domain on {witness}, though a float64 replay does not. The family or the learner "
+            "is unstable under rounding there."
+        )
+    # At a jump, rounding may decide the side. Then a runner-up may hold where the first does not.
+    for pair, error in zip(pairs[1:CANDIDATES], errors[1:], strict=False):
+        if error <= witness.error * (1 + _AGREEMENT):
+            break
+        witness = max(witness, confirm(snapshots.reference, pair), key=lambda w: w.error)
+    lower = Bound(
+        witness.error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64"
     )
+    return WorstCase(lower, UNBOUNDED, witness)

@@ -45,6 +45,13 @@ class Precision:
             raise ValueError(f"dtype must be float32 or float64, got {dtype!r}")
         return cls.host() if on_tpu and chosen == np.float64 else cls(chosen, default)
 
+    @property
+    def devices(self) -> list[Any]:
+        """All devices of its kind, on every host, unless the user has set a default device."""
+        chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+        pinned = chosen is not None and not isinstance(chosen, str)
+        return [self.device] if pinned else jax.devices(self.device.platform)
+
     @contextmanager
     def active(self) -> Iterator[None]:
         """Compute in this precision. Threads do not inherit it, so each enters it itself."""

@@ -38,6 +38,13 @@ class Program:
         _, late = _partition(self.jaxpr, varying)
         return _largest_value(late)
 
+    def outputs_that_vary(self, varying: int) -> list[bool]:
+        """Which results depend on the last `varying` arguments."""
+        _, late = _partition(self.jaxpr, varying)
+        arguments = self.jaxpr.invars[len(self.jaxpr.invars) - varying :]
+        tainted = {*arguments, *(var for eqn in late for var in eqn.outvars)}
+        return [isinstance(atom, Var) and atom in tainted for atom in self.jaxpr.outvars]
+
     def split(self, varying: int) -> tuple["Program", "Program"]:
         """The part that does not need the last `varying` arguments, and the rest.
 

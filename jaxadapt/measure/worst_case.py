@@ -1,0 +1,70 @@
+"""The worst case of one learner: a grid, then adversarial search."""
+
+import math
+
+from jax.tree_util import Partial
+from numpy.typing import DTypeLike
+
+from jaxadapt.core.family import Family
+from jaxadapt.core.learners import Learner
+from jaxadapt.measure.grid import Grid
+from jaxadapt.measure.problem import Problem
+from jaxadapt.measure.results import WorstCase
+from jaxadapt.measure.search import maximise
+from jaxadapt.measure.snapshots import Snapshots
+from jaxadapt.measure.sweep import worst_pairs
+from jaxadapt.measure.witness import best_witness
+from jaxadapt.runtime.arguments import whole_number
+
+_PAIRS = 2**22
+_CHEAP_WORK = 2**6
+"""A problem that costs no more than this for a pair gets four times the pairs."""
+_ENUMERATED = 2**18
+"""A finite set of tasks or inputs up to this size is swept whole."""
+_EXHAUSTED = 2**24
+"""Up to this many pairs in all, every one is tried and there is nothing left to search."""
+_FEWEST = 64
+_STARTS = 64
+
+
+def worst_case(
+    family: Family, learner: Learner, *, seed: int = 0, dtype: DTypeLike | None = None
+) -> WorstCase:
+    """The largest error found over all tasks and inputs: a lower bound, with its witness.
+
+    >>> import jaxadapt as ja
+    >>> hats = ja.Family(lambda c, x: 1 / (1 + 1e6 * (x - c) ** 2), ja.Box(0, 1), ja.Box(0, 1))
+    >>> round(worst_case(hats, ja.InContext([], lambda context, x: 0.0)).lower, 6)
+    1.0
+    """
+    snapshots, seed = Snapshots.of(family, learner, dtype), whole_number("seed", seed)
+    problem = snapshots.reference
+    pairs = _PAIRS * (4 if problem.work <= _CHEAP_WORK else 1)
+    task_count, input_count = _grid_counts(problem.tasks.count, problem.domain.count, pairs)
+    tasks = Grid.spread(problem.tasks, task_count, 2 * seed)
+    inputs = Grid.spread(problem.domain, input_count, 2 * seed + 1)
+    rows, errors = worst_pairs(snapshots, tasks, inputs, _STARTS)
+    source = f"a grid of {tasks.count * inputs.count:,} pairs"
+    if (tasks.complete and inputs.complete) or errors[0] == math.inf:
+        return best_witness(snapshots, rows, errors, source)
+
+    rows, errors = maximise(
+        Partial(Problem.error, snapshots.working),
+        problem.pairs,
+        seed=seed,
+        starts=rows,
+        work=problem.work,
+        precision=snapshots.precision,
+    )
+    return best_witness(snapshots, rows, errors, f"{source} and a search")
+
+
+def _grid_counts(tasks: int | None, inputs: int | None, pairs: int) -> tuple[int, int]:
+    """How many tasks and inputs to sweep, given how many there are."""
+    if tasks and inputs and tasks * inputs <= _EXHAUSTED:
+        return tasks, inputs
+    if tasks and tasks <= _ENUMERATED:
+        return tasks, min(max(pairs // tasks, _FEWEST), 2**20)
+    if inputs and inputs <= _ENUMERATED:
+        return min(max(pairs // inputs, _FEWEST), 2**16), inputs
+    return math.isqrt(pairs), math.isqrt(pairs)

@@ -1,0 +1,106 @@
+"""Many independent calls of one compiled function, on every core and device there is."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.precision import Precision
+
+_MAX_THREADS = 32
+
+
+def map_calls(
+    function: Callable[..., Any],
+    shared: Any,
+    calls: Iterable[tuple[Any, ...]],
+    precision: Precision,
+) -> Iterator[Any]:
+    """`function(shared, *arguments)` for each of `calls`, in order, as NumPy values.
+
+    All calls have arguments of one shape, and only a few are held at a time. Under
+    `jax.distributed`, every process must make the same calls, and each gets all the results.
+    """
+    devices = precision.devices
+    if len(devices) > 1:
+        return _sharded(function, shared, iter(calls), precision, Mesh(np.array(devices), "calls"))
+    return _threaded(function, shared, iter(calls), precision)
+
+
+def _threaded(
+    function: Callable[..., Any],
+    shared: Any,
+    calls: Iterator[tuple[Any, ...]],
+    precision: Precision,
+) -> Iterator[Any]:
+    """XLA spreads small loops over cores badly, so each core gets calls of its own."""
+    with precision.active():
+        shared = jax.device_put(shared)
+
+    def call(arguments: Sequence[Any]) -> Any:
+        with precision.active():
+            return jax.device_get(_on_one_device(function)(shared, *arguments))
+
+    threads = min(os.cpu_count() or 1, _MAX_THREADS) if precision.device.platform == "cpu" else 2
+    pending: deque[Future[Any]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for arguments in calls:
+            pending.append(pool.submit(call, arguments))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _sharded(
+    function: Callable[..., Any],
+    shared: Any,
+    calls: Iterator[tuple[Any, ...]],
+    precision: Precision,
+    mesh: Mesh,
+) -> Iterator[Any]:
+    def placed(tree: Any, spec: PartitionSpec) -> Any:
+        def place(leaf: Any) -> Any:
+            array = np.asarray(leaf)
+            sharding = NamedSharding(mesh, spec)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        return jax.tree.map(place, tree)
+
+    with precision.active():
+        shared = placed(shared, PartitionSpec())
+    while batch := list(islice(calls, mesh.size)):
+        padded = batch + batch[-1:] * (mesh.size - len(batch))
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+        with precision.active():
+            spread = _on_each_device(function, mesh)(
+                shared, placed(stacked, PartitionSpec("calls"))
+            )
+            leaves, structure = jax.tree.flatten(jax.device_get(spread))
+        for index in range(len(batch)):
+            yield structure.unflatten(leaf[index] for leaf in leaves)
+
+
+_on_one_device = cache(compiled)
+
+
+@cache
+def _on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    def one_call(shared: Any, arguments: Any) -> Any:
+        results = function(shared, *jax.tree.map(lambda leaf: leaf[0], arguments))
+        return jax.lax.all_gather(results, "calls")
+
+    specs = PartitionSpec(), PartitionSpec("calls")
+    return compiled(
+        jax.shard_map(one_call, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    )
