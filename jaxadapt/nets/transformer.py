@@ -51,7 +51,9 @@ class Transformer:
         reads = [*(heads[0].value.shape[1] for heads, _ in checked), last.inputs]
         for index, ((_, bias), width) in enumerate(zip(checked, reads[1:], strict=True)):
             if len(bias) != width:
-                raise ValueError(f"layers[{index}] gives {len(bias)} values; the next reads {width}")
+                raise ValueError(
+                    f"layers[{index}] gives {len(bias)} values; the next reads {width}"
+                )
         return cls(tuple(checked), last, number_between("sharpness", sharpness, 0, math.inf))
 
     @classmethod
@@ -94,6 +96,34 @@ class Transformer:
 
     def __repr__(self) -> str:
         return f"Transformer(heads={[len(heads) for heads, _ in self.layers]})"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class TransformerPredictor:
+    """A transformer as a learner's `predict`: tokens (x_n, y_n, x, 1), read out at the last one.
+
+    Definition A.2 has no skip connections, so every token carries the input x. The constant
+    entry lets the first layer's queries have an offset.
+    """
+
+    transformer: Transformer
+
+    @property
+    def size(self) -> int:
+        return self.transformer.size
+
+    def __call__(self, context: Any, x: Any) -> Any:
+        xp = array_module()
+        count, shared = len(context.y), xp.append(xp.asarray(x, float), 1.0)
+        if count == 0 or self.transformer.inputs != 2 * len(shared):
+            raise ValueError(
+                f"a transformer predicts from at least one token of width {2 * len(shared)} on "
+                f"this domain, got {count} queries and a width of {self.transformer.inputs}"
+            )
+        rows = context.flat().reshape(count, -1)
+        tokens = xp.concatenate([rows, xp.broadcast_to(shared, rows.shape)], axis=1)
+        return self.transformer(tokens)[-1, 0]
 
 
 def _layer(name: str, heads: Sequence[Any], bias: Any) -> tuple[tuple[Head, ...], Any]:

@@ -1,0 +1,151 @@
+"""The entry points of training: their checks, the loop, and the choice between the results."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar, cast, get_args
+
+import numpy as np
+
+from jaxadapt.core.family import Family, require_family
+from jaxadapt.core.learners import Agent, InContext, Learner
+from jaxadapt.core.spaces import Box
+from jaxadapt.measure.worst_case import worst_case
+from jaxadapt.regimes.training.blueprint import CLAMP_COST, Blueprint
+from jaxadapt.regimes.training.population import Population
+from jaxadapt.regimes.training.scaled import ScaledFamily
+from jaxadapt.regimes.training.schedule import ROUND, Stage, shares_done
+from jaxadapt.runtime.arguments import number_between, whole_number
+from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.progress import progress
+
+PredictorKind = Literal["relu", "transformer"]
+Result = TypeVar("Result")
+
+STEPS, SEEDS = 4000, 8
+MAX_QUERIES, MAX_DIM, MAX_CONTEXT, MAX_SEEDS = 128, 256, 2048, 256
+_LEAST_TRANSFORMER = 40
+
+
+class Trained(NamedTuple):
+    """The two realizable learners at one pair of budgets."""
+
+    in_context: InContext
+    agent: Agent | None
+    """None if the weights do not cover a constant query, one bias for each coordinate."""
+
+
+def train(
+    family: Family,
+    *,
+    queries: int,
+    weights: int,
+    adaptive: bool = True,
+    seed: int = 0,
+    steps: int = STEPS,
+    seeds: int = SEEDS,
+    seconds: float | None = None,
+    predictor: PredictorKind = "relu",
+) -> Learner:
+    """Fit a learner for the worst case, with at most `weights` non-zeros in each network.
+
+    It returns an `Agent`, or an `InContext` if not `adaptive`: the best of `seeds` random starts
+    after `steps` steps each. The agent is the in-context learner itself unless `worst_case` finds
+    it better (Proposition 4.1). With `seconds` the schedule hurries to end in about that time,
+    though compilation is never cut short, and a hurried run is not reproducible.
+    """
+    if not isinstance(adaptive, bool | np.bool_):
+        raise TypeError(f"adaptive must be True or False, got {adaptive!r}")
+    dim = _checked_dim(family, queries, weights, predictor)
+    if adaptive and queries > 1 and weights < dim:
+        raise ValueError(
+            f"weights must be at least {dim} for an agent here, since even a constant query takes "
+            f"one for each coordinate of the domain, got {weights}. Or pass adaptive=False."
+        )
+    both = _train(family, queries, weights, adaptive, seed, steps, seeds, seconds, predictor)
+    return both.agent if adaptive and both.agent else both.in_context
+
+
+def train_both(
+    family: Family,
+    *,
+    queries: int,
+    weights: int,
+    seed: int = 0,
+    steps: int = STEPS,
+    seeds: int = SEEDS,
+    seconds: float | None = None,
+    predictor: PredictorKind = "relu",
+) -> Trained:
+    """What `train` returns with and without `adaptive`, for the price of the agent alone."""
+    return _train(family, queries, weights, True, seed, steps, seeds, seconds, predictor)
+
+
+def _train(
+    family: Family,
+    queries: int,
+    weights: int,
+    adaptive: bool,
+    seed: int,
+    steps: int,
+    seeds: int,
+    seconds: float | None,
+    predictor: PredictorKind,
+) -> Trained:
+    dim = _checked_dim(family, queries, weights, predictor)
+    queries, weights, seeds = int(queries), int(weights), whole_number("seeds", seeds, 1, MAX_SEEDS)
+    rounds = math.ceil(whole_number("steps", steps, 1) / ROUND)
+    allowed = math.inf if seconds is None else number_between("seconds", seconds, 0, math.inf)
+    deadline = time.monotonic() + allowed
+    range_rng, *rngs = np.random.default_rng(whole_number("seed", seed)).spawn(3)
+
+    # A query map needs its clamp, its biases and one weight. Being continuous, it cannot be
+    # trusted to land on integers.
+    can_adapt = queries > 1 and weights > (CLAMP_COST + 1) * dim and isinstance(family.domain, Box)
+    shaped = partial(Blueprint.within, queries, weights, dim, transformer=predictor != "relu")
+    blueprints = [shaped(adaptive=False)]
+    if adaptive and can_adapt:
+        blueprints.append(shaped(adaptive=True))
+
+    precision = Precision.choose(np.float64)
+    with precision.active():
+        scaled = ScaledFamily.of(family, range_rng)
+    populations = [
+        Population(family, scaled, blueprint, weights, seeds, rng)
+        for blueprint, rng in zip(blueprints, rngs, strict=False)
+    ]
+
+    # Networks this small keep one core busy, so the two kinds compile and train at the same time.
+    with ThreadPoolExecutor(len(populations)) as threads:
+
+        def each(work: Callable[[Population], Result]) -> list[Result]:
+            def in_precision(population: Population) -> Result:
+                with precision.active():
+                    return work(population)
+
+            return list(threads.map(in_precision, populations))
+
+        for done in progress(shares_done(rounds, deadline), "training", rounds):
+            each(partial(Population.advance, stage=Stage.at(done)))
+        learners = each(Population.best)
+
+    best = learners[0]
+    if len(learners) > 1:
+        best = min(learners, key=lambda learner: worst_case(family, learner).lower)
+    agent = best.as_agent() if queries <= 1 or weights >= dim else None
+    return Trained(cast(InContext, learners[0]), agent)
+
+
+def _checked_dim(family: Family, queries: int, weights: int, predictor: str) -> int:
+    """The number of coordinates of the domain, once the budgets are known to suit it."""
+    dim = math.prod(require_family(family).domain.shape)
+    if predictor not in get_args(PredictorKind):
+        raise ValueError(f"predictor must be 'relu' or 'transformer', got {predictor!r}")
+    if not 1 <= dim <= MAX_DIM:
+        raise ValueError(f"train needs a domain of 1 to {MAX_DIM} coordinates, got {dim}")
+    transformer = predictor == "transformer"
+    whole_number("queries", queries, int(transformer), min(MAX_QUERIES, MAX_CONTEXT // (dim + 1)))
+    whole_number("weights", weights, _LEAST_TRANSFORMER if transformer else 1)
+    return dim
