@@ -23,7 +23,7 @@ def hat(t, width):
 def narrow_hat_beside_a_hill(rng):
     c = rng.uniform(0.05, 0.95, 2)
     return ja.Family(
-        lambda t, x: jnp.maximum(t * hat(x - c[0], 2e-5), 0.9 * hat(x - c[1], 1.0)), UNIT, UNIT
+        lambda t, x: jnp.maximum(t * hat(x - c[0], 5e-5), 0.9 * hat(x - c[1], 1.0)), UNIT, UNIT
     ), 1.0
 
 

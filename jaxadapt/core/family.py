@@ -25,6 +25,8 @@ class Lemma:
     regime: RegimeName
     end: Literal["lower", "upper"]
     bound: Bound
+    learner: Learner | None = None
+    """For an upper end, a learner of the regime whose error is within it."""
 
     def __post_init__(self) -> None:
         if self.regime not in REGIMES:

@@ -61,7 +61,9 @@ def sweep(
         raise ValueError(f"per_task holds {MAX_TASK_ERRORS:,} tasks, not {task_grid.count:,}")
 
     task_errors = np.zeros(task_grid.count) if per_task else None
-    rows, errors = worst_pairs(snapshots, task_grid, input_grid, CANDIDATES, task_errors)
+    rows, errors = worst_pairs(
+        snapshots, task_grid, input_grid, CANDIDATES, task_errors=task_errors
+    )
     result = best_witness(snapshots, rows, errors, f"a grid of {pairs:,} pairs")
     if not per_task:
         return result
@@ -70,11 +72,17 @@ def sweep(
 
 
 def worst_pairs(
-    snapshots: Snapshots, tasks: Grid, inputs: Grid, keep: int, task_errors: Floats | None = None
+    snapshots: Snapshots,
+    tasks: Grid,
+    inputs: Grid,
+    keep: int,
+    *,
+    task_errors: Floats | None = None,
+    tile_tasks: int | None = None,
 ) -> tuple[Floats, Floats]:
     """The `keep` worst pairs as rows, worst first, and their errors. Stops at the first fault."""
     kept = Peaks(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
-    for peaks in _stream(snapshots, tasks, inputs):
+    for peaks in _stream(snapshots, tasks, inputs, tile_tasks or tasks.count):
         if task_errors is not None:
             task_errors[peaks.tasks] = np.maximum(task_errors[peaks.tasks], peaks.errors)
         if len(kept.errors) == keep and peaks.errors.max() < kept.errors[-1]:
@@ -88,9 +96,9 @@ def worst_pairs(
     return np.hstack([tasks.at(kept.tasks), inputs.at(kept.inputs)]), kept.errors
 
 
-def _stream(snapshots: Snapshots, tasks: Grid, inputs: Grid) -> Iterator[Peaks]:
+def _stream(snapshots: Snapshots, tasks: Grid, inputs: Grid, tile_tasks: int) -> Iterator[Peaks]:
     precision, kernels = snapshots.precision, Kernels.of(snapshots.working)
-    tiling = Tiling.of(kernels, tasks.count, inputs.count, precision.device.platform)
+    tiling = Tiling.of(kernels, tile_tasks, inputs.count, precision.device.platform)
     run = tiling.tiles * tiling.inputs
     task_starts, input_starts = range(0, tasks.count, tiling.tasks), range(0, inputs.count, run)
 

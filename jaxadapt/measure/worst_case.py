@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from jax.tree_util import Partial
 from numpy.typing import DTypeLike
 
@@ -10,7 +11,7 @@ from jaxadapt.core.learners import Learner
 from jaxadapt.measure.grid import Grid
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import WorstCase
-from jaxadapt.measure.search import maximise
+from jaxadapt.measure.search import Maxima, maximise
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.measure.sweep import worst_pairs
 from jaxadapt.measure.witness import best_witness
@@ -24,7 +25,7 @@ _ENUMERATED = 2**18
 _EXHAUSTED = 2**24
 """Up to this many pairs in all, every one is tried and there is nothing left to search."""
 _FEWEST = 64
-_STARTS = 64
+_STARTS = 32
 
 
 def worst_case(
@@ -40,31 +41,35 @@ def worst_case(
     snapshots, seed = Snapshots.of(family, learner, dtype), whole_number("seed", seed)
     problem = snapshots.reference
     pairs = _PAIRS * (4 if problem.work <= _CHEAP_WORK else 1)
-    task_count, input_count = _grid_counts(problem.tasks.count, problem.domain.count, pairs)
-    tasks = Grid.spread(problem.tasks, task_count, 2 * seed)
-    inputs = Grid.spread(problem.domain, input_count, 2 * seed + 1)
-    rows, errors = worst_pairs(snapshots, tasks, inputs, _STARTS)
-    source = f"a grid of {tasks.count * inputs.count:,} pairs"
-    if (tasks.complete and inputs.complete) or errors[0] == math.inf:
-        return best_witness(snapshots, rows, errors, source)
+    counts = _grid_counts(problem.tasks.count, problem.domain.count, pairs)
+    narrowest = min(tasks for tasks, _ in counts)  # tiles fit it, so all grids share their code
+    found, swept = Maxima(np.zeros((0, problem.pairs.dim)), np.zeros(0)), 0
+    for task_count, input_count in counts:
+        tasks = Grid.spread(problem.tasks, task_count, 2 * seed)
+        inputs = Grid.spread(problem.domain, input_count, 2 * seed + 1)
+        peaks = Maxima(*worst_pairs(snapshots, tasks, inputs, _STARTS, tile_tasks=narrowest))
+        found, swept = found.joined(peaks), swept + tasks.count * inputs.count
+        if (tasks.complete and inputs.complete) or peaks.values[0] == math.inf:
+            return best_witness(snapshots, *peaks, f"a grid of {swept:,} pairs")
 
     rows, errors = maximise(
         Partial(Problem.error, snapshots.working),
         problem.pairs,
         seed=seed,
-        starts=rows,
+        starts=found.rows,
         work=problem.work,
         precision=snapshots.precision,
     )
-    return best_witness(snapshots, rows, errors, f"{source} and a search")
+    return best_witness(snapshots, rows, errors, f"a grid of {swept:,} pairs and a search")
 
 
-def _grid_counts(tasks: int | None, inputs: int | None, pairs: int) -> tuple[int, int]:
-    """How many tasks and inputs to sweep, given how many there are."""
+def _grid_counts(tasks: int | None, inputs: int | None, pairs: int) -> list[tuple[int, int]]:
+    """How many tasks and inputs each grid has, given how many there are."""
     if tasks and inputs and tasks * inputs <= _EXHAUSTED:
-        return tasks, inputs
+        return [(tasks, inputs)]
     if tasks and tasks <= _ENUMERATED:
-        return tasks, min(max(pairs // tasks, _FEWEST), 2**20)
+        return [(tasks, min(max(pairs // tasks, _FEWEST), 2**20))]
     if inputs and inputs <= _ENUMERATED:
-        return min(max(pairs // inputs, _FEWEST), 2**16), inputs
-    return math.isqrt(pairs), math.isqrt(pairs)
+        return [(min(max(pairs // inputs, _FEWEST), 2**16), inputs)]
+    # A square grid has few distinct inputs. The second one sees features that are narrow in x.
+    return [(math.isqrt(pairs), math.isqrt(pairs)), (_FEWEST, pairs // _FEWEST)]

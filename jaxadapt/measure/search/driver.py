@@ -16,7 +16,8 @@ from jaxadapt.runtime.progress import progress
 _SCATTER = 2**18
 _STARTS = 768
 _SURVIVORS = 64
-_CLIMB_STEPS = 24
+_CLIMB_STEPS = 16
+_STEP_EXPONENTS = (-2.5, -0.5), (-4.5, -2.0)
 _REPEATS = 4
 _MAX_ROUNDS = 400
 _PATIENCE = 12
@@ -111,11 +112,13 @@ def _has_gradient(land: Landscape) -> bool:
 
 
 def _climbed(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
-    """Peaks come in all widths, so each climb gets a step length of its own."""
-    rates = 10 ** rng.uniform(-5, -0.5, len(found.rows))
-    rows, values = land.climb(found.rows, rates, _CLIMB_STEPS)
-    better = values > found.values
-    return Maxima(np.where(better[:, None], rows, found.rows), np.maximum(values, found.values))
+    """Peaks come in all widths, so each row climbs with long steps and again with short ones."""
+    for shortest, longest in _STEP_EXPONENTS:
+        rates = 10 ** rng.uniform(shortest, longest, len(found.rows))
+        rows, values = land.climb(found.rows, rates, _CLIMB_STEPS)
+        better = (values > found.values)[:, None]
+        found = Maxima(np.where(better, rows, found.rows), np.maximum(values, found.values))
+    return found
 
 
 def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:

@@ -1,0 +1,81 @@
+"""Where the hats stand: N - 1 static ones in [0, 1/2], and a moving one in [2/3, 1]."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxadapt.core.returns import returned
+from jaxadapt.runtime.arguments import Floats
+
+MAX_QUERIES = 1024
+_ADDRESS_STEP = Fraction(1, 2**36)
+"""Chosen addresses are multiples of this, so that their preimages are exact floats."""
+
+
+@dataclass(frozen=True)
+class Hats:
+    """The layout for a budget of `queries`, equations (7) and (8)."""
+
+    queries: int
+
+    @property
+    def delta(self) -> float:
+        """The half-width: the largest power of two below 1/(6N), so dividing by it is exact."""
+        return 0.5 ** (6 * self.queries).bit_length()
+
+    @property
+    def nodes(self) -> Floats:
+        """q_1, ..., q_N. The last carries no hat."""
+        return np.arange(self.queries) / (2 * (self.queries - 1))
+
+    @property
+    def disjoint(self) -> bool:
+        """Whether no two hats can overlap, which every argument about these families needs."""
+        centres = [*map(Fraction, self.nodes[:-1]), Fraction(2 / 3)]
+        return all(right - left >= 2 * Fraction(self.delta) for left, right in pairwise(centres))
+
+    def can_dodge(self, queries: int) -> bool:
+        """Whether the moving hat can avoid any `queries` fixed points: they cover too little."""
+        return 2 * Fraction(self.delta) * queries < Fraction(1, 3)
+
+    def value(self, heights: Any, address: Any, height: Any, x: Any) -> Any:
+        """Static hats of `heights`, and one of `height` at `address`."""
+
+        def hat(centre: Any) -> Any:
+            return jnp.maximum(1 - abs(x - centre) / self.delta, 0)
+
+        return heights @ hat(self.nodes[:-1]) + height * hat(address)
+
+    def unvisited(self, points: Floats) -> list[int]:
+        """The static hats that are 0 at all of `points`, decided exactly."""
+        nearest = np.clip(np.rint(points * 2 * (self.queries - 1)), 0, self.queries - 2).astype(int)
+        nodes = self.nodes
+        visited = {
+            hat
+            for hat, point in zip(nearest.tolist(), points, strict=True)
+            if abs(Fraction(point) - Fraction(nodes[hat])) < self.delta
+        }
+        return [hat for hat in range(self.queries - 1) if hat not in visited]
+
+    def free_addresses(self, points: Floats) -> list[float]:
+        """In order, the ends of the stretches of addresses whose hat is 0 at all of `points`."""
+        delta, free = Fraction(self.delta), []
+        fences = [Fraction(2, 3) - delta, *sorted(map(Fraction, points)), 1 + delta]
+        for left, right in pairwise(fences):
+            first = math.ceil(max(left + delta, Fraction(2, 3)) / _ADDRESS_STEP)
+            last = math.floor(min(right - delta, 1) / _ADDRESS_STEP)
+            free += [float(n * _ADDRESS_STEP) for n in (first, last) if first <= last]
+        return sorted(free)
+
+
+def checked_hard(hard: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`hard`, with its result checked to be a scalar."""
+    if not callable(hard):
+        raise TypeError(f"hard must be a function of the unit cube, such as Tent(12), got {hard!r}")
+    return lambda u: returned("hard", hard, hard(u), ())

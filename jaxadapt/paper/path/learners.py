@@ -1,0 +1,110 @@
+"""Learners that follow a path down from the root."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxadapt.core.context import Context
+from jaxadapt.core.learners import Agent, InContext
+from jaxadapt.nets.gadgets import bump
+from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.nets.signals import Signal, network, relu, total, weighted_sum
+from jaxadapt.paper.path.cubes import Cubes
+
+MAX_NETWORKS = 1024
+MAX_FIXED_QUERIES = 2**20
+
+
+def descending_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent:
+    """Query the centres of the current cube's children; if `frugal`, all but the last."""
+    if cubes.children * levels > MAX_NETWORKS:
+        raise ValueError(
+            f"this agent takes {cubes.children * levels:,} query networks; "
+            f"the limit is {MAX_NETWORKS:,}"
+        )
+    probes = cubes.children - frugal
+    budget = probes * levels
+
+    def net(formula: Callable[[_Transcript], Any], answered: int, extra: int = 0) -> ReluNet:
+        inputs = answered * (cubes.dim + 1) + extra
+        return network(lambda v: formula(_Transcript(cubes, probes, v)), inputs, nonnegative=True)
+
+    query = [net(partial(_Transcript.query, position=n), n) for n in range(1, budget)]
+    predict = net(partial(_Transcript.prediction, levels=levels), budget, cubes.dim)
+    return Agent(0.5 + cubes.directions(0) / 4, query, predict, budget)
+
+
+class _Transcript:
+    """The agent's formulas. Its only memory is the context: past queries reveal past centres."""
+
+    def __init__(self, cubes: Cubes, probes: int, inputs: Sequence[Signal]) -> None:
+        self.cubes, self.probes, self.inputs = cubes, probes, inputs
+
+    def query(self, position: int) -> list[Signal]:
+        level, child = divmod(position, self.probes)
+        parent = self._recalled(level) if child else self._decoded(level)
+        offsets = self.cubes.directions(child) * 0.5 ** (level + 2)
+        return [c + offset for c, offset in zip(parent, offsets, strict=True)]
+
+    def prediction(self, levels: int) -> Signal:
+        x = self.inputs[-self.cubes.dim :]
+        # The ReLU changes nothing, but finishes the centre, exactly, before x meets it.
+        last = self._bump(levels, [relu(c) for c in self._decoded(levels)], x)
+        return self._ancestors(levels, x) + last + (self.cubes.depth - levels) / 2
+
+    def _row(self, position: int) -> tuple[Sequence[Signal], Signal]:
+        *point, answer = self.inputs[position * (self.cubes.dim + 1) :][: self.cubes.dim + 1]
+        return point, answer
+
+    def _recalled(self, level: int) -> list[Signal]:
+        """The centre at `level`, from the query of its first child."""
+        if level == 0:
+            return [total([0.5])] * self.cubes.dim
+        return [coordinate + 0.5 ** (level + 2) for coordinate in self._row(level * self.probes)[0]]
+
+    def _decoded(self, level: int) -> list[Signal]:
+        """The centre at `level`, from the answers at that level: the last child unless one is 1."""
+        gates = []
+        for child in range(self.probes):
+            point, answer = self._row((level - 1) * self.probes + child)
+            # Flat around 0 and 1, so that rounding cannot pile up from level to level.
+            gates.append(relu(1 - relu(1.5 - 2 * (answer - self._ancestors(level, point)))))
+        steps = self.cubes.directions(np.arange(self.cubes.children)) * 0.5 ** (level + 1)
+        default = steps[-1] * (self.probes < self.cubes.children)
+        return [
+            parent + default[i] + weighted_sum(steps[: self.probes, i] - default[i], gates)
+            for i, parent in enumerate(self._recalled(level - 1))
+        ]
+
+    def _ancestors(self, level: int, x: Sequence[Signal]) -> Signal:
+        return total([self._bump(above, self._recalled(above), x) for above in range(1, level)])
+
+    def _bump(self, level: int, centre: Sequence[Signal], x: Sequence[Signal]) -> Signal:
+        return bump(x, centre, 0.5**level, self.cubes.eta)
+
+
+def covering_learner(cubes: Cubes, levels: int) -> InContext | None:
+    """Fixed queries in all but the last child of every cube above `levels`; None if too many."""
+    if cubes.queries_for(levels, adaptive=False) > MAX_FIXED_QUERIES:
+        return None
+    if levels == 0:
+        return InContext([], lambda context, x: cubes.depth / 2)
+    numbers = np.arange(cubes.children**levels)
+    paths = numbers[:, None] >> cubes.dim * np.arange(levels)[::-1] & cubes.children - 1
+    paths = paths[paths[:, -1] < cubes.children - 1]
+
+    def predict(context: Context, x: Any) -> Any:
+        residuals, centre, value = context.y, 0.5, (cubes.depth - levels) / 2
+        for level in range(1, levels + 1):
+            # Only queries in the hidden cube have a residual, and the nearest has at least 1/2.
+            loudest = jnp.asarray(paths[:, level - 1])[residuals.argmax()]
+            child = jnp.where(residuals.max() > 0.25, loudest, cubes.children - 1)
+            centre += cubes.directions(child) * 0.5 ** (level + 1)
+            residuals -= cubes.bump(level, centre, context.x)
+            value += cubes.bump(level, centre, x)
+        return value
+
+    return InContext(cubes.centres(paths)[:, -1], predict)
