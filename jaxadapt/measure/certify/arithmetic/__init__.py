@@ -1,0 +1,1 @@
+"""Enclosures of real values over a batch of boxes, in NumPy, whose floats follow IEEE 754."""

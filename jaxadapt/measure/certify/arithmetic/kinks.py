@@ -1,0 +1,178 @@
+"""ReLU, and `abs` and `maximum` through it: a chord above the kink and lines through it below."""
+
+import numpy as np
+
+from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form, allowing
+from jaxadapt.measure.certify.arithmetic.intervals import EPS, Indices, Interval, down, up
+from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Slots, Symbols, place
+from jaxadapt.runtime.arguments import Floats
+
+_ZERO = Interval.point(0.0)
+
+
+def rectify(symbols: Symbols, z: Enclosure) -> Enclosure:
+    if not z.linear:
+        return Enclosure(z.span.maximum(_ZERO))
+    kink = _Relaxation(symbols, z)
+    return kink.enclose(kink.span.maximum(_ZERO), kink.form, kink.slope)
+
+
+def absolute(symbols: Symbols, z: Enclosure) -> Enclosure:
+    """|z| = 2 relu(z) - z."""
+    if not z.linear:
+        return Enclosure(abs(z.span))
+    kink = _Relaxation(symbols, z)
+    return kink.enclose(abs(kink.span), kink.form, 2 * kink.slope - 1, times=2)
+
+
+def maximum(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
+    """max(a, b) = b + relu(a - b)."""
+    if not (a.linear or b.linear):
+        return Enclosure(a.span.maximum(b.span))
+    a, b = a.narrowed(), b.narrowed()
+    kink = _Relaxation(symbols, a - b)
+    blend = a.form.scaled(kink.slope) + b.form.scaled(1 - kink.slope)
+    # An infinite constant has no form, and must not spoil that of the operand which beats it.
+    if not np.isfinite(blend.slack).all():
+        blend = a.form.where(kink.slope == 1, b.form.where(kink.slope == 0, blend))
+    return kink.enclose(a.span.maximum(b.span), blend, np.ones(()))
+
+
+def ceiling(symbols: Symbols, form: Form, lines: dict[int, Floats] | None = None) -> Form:
+    """A form that is at least `form`, and whose largest value is usually smaller.
+
+    relu(z) >= line * z for any line in [0, 1], so a kink's symbol is at least
+    -1 + (line - slope) z / gap. Where its coefficient is negative, that replaces the bound -1.
+    `lines` gives them by block; the default is whichever of 0 and 1 leaves less area.
+    """
+    terms, centre = form.terms.copy(), form.centre.copy()
+    errors = np.zeros((len(centre), 2, centre.shape[1]))
+    for kinks in reversed(symbols.kinks):
+        if kinks.start >= len(terms):
+            continue
+        z, slope = kinks.argument, kinks.slope.T[..., None]
+        line = slope > 0.5 if lines is None else lines[kinks.start]
+        gain = np.minimum(terms[kinks.columns], 0) * ((line - slope) / kinks.gap.T[..., None])
+        gain = gain.transpose(1, 0, 2)
+        update = np.empty_like(terms[: len(z.terms)])
+        np.matmul(z.terms.transpose(1, 0, 2), gain, out=update.transpose(1, 0, 2))
+        terms[: len(update)] += update
+        centre += (z.centre[:, None] @ gain)[:, 0]
+        errors += np.stack([z.slack, z.size], axis=1) @ abs(gain)
+    size = form.size + errors[:, 1]
+    return Form(centre, terms, allowing(form.slack + errors[:, 0], size, len(terms) + 4), size)
+
+
+def highest(form: Form) -> Floats:
+    top: Floats = up(form.centre + (form.radius() + form.slack) * (1 + 2 * EPS))
+    return top
+
+
+def both_signs(form: Form) -> Form:
+    """The elements, then their negatives."""
+    return Form(
+        np.concatenate([form.centre, -form.centre], axis=-1),
+        np.concatenate([form.terms, -form.terms], axis=-1),
+        np.concatenate([form.slack, form.slack], axis=-1),
+        np.concatenate([form.size, form.size], axis=-1),
+    )
+
+
+class _Relaxation:
+    """relu(z) = slope * z + gap * (1 + symbol), where `gap` is 0 if z keeps one sign."""
+
+    def __init__(self, symbols: Symbols, z: Enclosure) -> None:
+        self.span, self.form = z.form.narrow(z.span)
+        slots = self._crossing(symbols)
+        if slots.used.size and symbols.kinks:
+            self._refine(symbols, slots)
+            slots = self._crossing(symbols)
+
+        lo, hi = self.span.lo, self.span.hi
+        rise, fall = np.maximum(hi, 0), np.maximum(-lo, 0)
+        # Adding 1 rounds the slope so that 1 - slope is exact.
+        self.slope = np.where(lo >= 0, 1, (rise / (rise + fall) + 1) - 1)
+        height = np.fmax(self.slope * fall, (1 - self.slope) * rise)
+        self.gap = height * (0.5 + 2 * EPS)
+        self.slack = self.gap.copy()
+        self.slots, self.count = slots, len(self.form.terms)
+        if slots.used.size:
+            self._name(symbols)
+
+    def enclose(self, span: Interval, form: Form, factor: Floats, times: int = 1) -> Enclosure:
+        """`factor * form + times * gap * (1 + symbol)`."""
+        known = len(form.terms)
+        terms = np.empty((max(known, self.count), *self.gap.shape))
+        terms[known:] = 0
+        form = form.scaled(factor, out=terms[:known])
+        gap = self.gap * times
+        if self.slots.used.size:
+            terms[self.columns, *self.elements] += gap[self.elements]
+        size = form.size + 2 * gap
+        slack = allowing(form.slack + self.slack * times, size, 2)
+        return Enclosure(span, Form(form.centre + gap, terms, slack, size))
+
+    def _crossing(self, symbols: Symbols) -> Slots:
+        depth = np.minimum(-self.span.lo, self.span.hi)
+        return symbols.slots(depth > 4 * self.form.slack, depth)
+
+    def _refine(self, symbols: Symbols, slots: Slots) -> None:
+        """Bound the arguments that may cross 0 again, this time through the earlier kinks."""
+        top = highest(ceiling(symbols, both_signs(self.form.map(slots.take))))
+        above, below = np.split(top, 2, axis=1)
+        slots.put(self.span.hi, np.fmin(slots.take(self.span.hi), above))
+        slots.put(self.span.lo, np.fmax(slots.take(self.span.lo), -below))
+
+    def _name(self, symbols: Symbols) -> None:
+        """Give each crossing a symbol: a new one, or that of an earlier kink in the same place."""
+        slots, z = self.slots, self.form.map(self.slots.take)
+        slope, gap = slots.take(self.slope), np.where(slots.used, slots.take(self.gap), 1)
+        mixed = np.tensordot(np.sin(np.arange(len(z.terms)) ** 2 + 1.0), z.terms, 1) + z.centre
+        kinks = Kinks(symbols.count, z.terms, z, slope, gap, mixed / z.size)
+        symbols.add(kinks)
+        columns = np.tile(np.arange(kinks.start, symbols.count), (len(gap), 1))
+        slack, slope, gap = np.zeros(gap.shape), slope.copy(), gap.copy()
+
+        for earlier, new, old in _twins(symbols.kinks):
+            ratio, distance = _multiple(z, new, earlier.argument, old)
+            near = distance < gap[new] / 16
+            new, old = (new[0][near], new[1][near]), (old[0][near], old[1][near])
+            # relu(z) - slope * z scales with z, is the same for -z and 1 - slope, and is 1-Lipschitz.
+            slope[new] = np.where(ratio[near] > 0, earlier.slope[old], 1 - earlier.slope[old])
+            gap[new] = abs(ratio[near]) * earlier.gap[old]
+            slack[new], columns[new] = distance[near], earlier.start + old[1]
+
+        for target, values in (self.slope, slope), (self.gap, gap), (self.slack, slack):
+            slots.put(target, values)
+        self.count, self.columns = symbols.count, columns[slots.used]
+        self.elements = np.divmod(slots.places[slots.used], self.gap.shape[1])
+
+
+Where = tuple[Indices, Indices]
+
+
+def _twins(blocks: list[Kinks]) -> list[tuple[Kinks, Where, Where]]:
+    """The (box, slot) of kinks in the last block, and of earlier ones with the same fingerprint."""
+    prints = abs(np.concatenate([block.fingerprint for block in blocks], axis=1))
+    boxes = np.flatnonzero((np.diff(np.sort(prints, axis=1), axis=1) < 1e-9).any(axis=1))
+    if not len(boxes):
+        return []
+    starts = np.cumsum([0, *(block.gap.shape[1] for block in blocks)])
+    same = abs(prints[boxes, starts[-2] :, None] - prints[boxes, None]) < 1e-9
+    first = same.argmax(axis=2)
+    row, slot = np.nonzero(same.any(axis=2) & (first < np.arange(starts[-2], starts[-1])))
+    box, first = boxes[row], first[row, slot]
+    owner = np.searchsorted(starts, first, side="right") - 1
+    return [
+        (blocks[i], (box[own], slot[own]), (box[own], first[own] - starts[i]))
+        for i in np.unique(owner)
+        for own in [owner == i]
+    ]
+
+
+def _multiple(a: Form, here: Where, b: Form, there: Where) -> tuple[Floats, Floats]:
+    """A ratio, and a bound on `|a - ratio * b|`, for the chosen elements of each."""
+    a, b = a.map(lambda x: x[..., *here]), b.map(lambda x: x[..., *there])
+    ratio = np.sign((a.padded(len(b.terms)) * b.terms).sum(axis=0)) * a.size / b.size
+    rest = a + b.scaled(-ratio)
+    return ratio, allowing(abs(rest.centre) + rest.radius() + rest.slack, 0.0, 0)

@@ -1,0 +1,1 @@
+"""From a jaxpr to a tape of operations on enclosures."""

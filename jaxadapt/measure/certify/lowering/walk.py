@@ -1,0 +1,131 @@
+"""Walk a jaxpr, inlining calls and unrolling loops, and apply the rule of each primitive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxadapt.measure.certify.arithmetic import jumps
+from jaxadapt.measure.certify.lowering import rules
+from jaxadapt.measure.certify.lowering.algebra import Algebra
+from jaxadapt.measure.certify.lowering.rules import NoRuleError
+from jaxadapt.measure.certify.tape import Cells
+
+_CALLS = {
+    "jit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def lower(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
+    """Record a jaxpr, open or closed, on the tape and return the cells of its results."""
+    jaxpr = getattr(program, "jaxpr", program)
+    captured = [constant(t, value) for value in getattr(program, "consts", ())]
+    cells = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*captured, *arguments], strict=True))
+
+    def read(atom: Any) -> Cells:
+        return constant(t, atom.val) if isinstance(atom, Literal) else cells[atom]
+
+    for eqn in _needed(jaxpr):
+        results = _equation(t, eqn, list(map(read, eqn.invars)))
+        cells.update(zip(eqn.outvars, map(np.asarray, results), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def constant(t: Algebra, value: Any) -> Cells:
+    _kind(dtype := getattr(value, "dtype", np.result_type(type(value))), narrow=True)
+    return t.constant(np.asarray(value, float if jnp.issubdtype(dtype, jnp.floating) else None))
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    """The equations that the results depend on. The rest, such as printing, need no rule."""
+    wanted = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
+    needed = []
+    for eqn in reversed(jaxpr.eqns):
+        if not wanted.isdisjoint(eqn.outvars):
+            needed.append(eqn)
+            wanted.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+    return needed[::-1]
+
+
+def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
+    name, params = eqn.primitive.name, eqn.params
+    t.charge()
+    if name in _CALLS:
+        return lower(t, params[_CALLS[name]], operands)
+    if name in _CONTROL:
+        return _CONTROL[name](t, operands, **params)
+
+    if not hasattr(dtype := getattr(eqn.outvars[0].aval, "dtype", None), "kind"):
+        raise NoRuleError(f"`{name}`")
+    kind = _kind(dtype, narrow=name in rules.MOVES)
+    if name == "convert_element_type":
+        result = _convert(t, operands[0], _kind(eqn.invars[0].aval.dtype, narrow=True), kind)
+    else:
+        special = {"integer": rules.INTEGER_RULES, "boolean": rules.BOOLEAN_RULES}.get(kind, {})
+        if not (rule := special.get(name) or rules.RULES.get(name)):
+            raise NoRuleError(f"`{name}`")
+        result = rule(t, *operands, **params)
+    if kind == "integer" and name not in rules.MOVES:
+        limits = np.iinfo(dtype)
+        result = t.elementwise(jumps.wrap, result, settings=(limits.min, limits.max))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _kind(dtype: Any, narrow: bool) -> str:
+    """Floats of under 32 bits can be stored, but rounding to them is too coarse to call real."""
+    if jnp.issubdtype(dtype, jnp.floating) and (narrow or dtype.itemsize >= 4):
+        return "float"
+    if getattr(dtype, "kind", "") in ("b", "i", "u"):
+        return "boolean" if dtype.kind == "b" else "integer"
+    raise NoRuleError(f"values of type {dtype}")
+
+
+def _convert(t: Algebra, a: Cells, old: str, new: str) -> Cells:
+    if new == "boolean" and old != new:
+        return t.opposite(t.equal(a, t.zero))
+    if (old, new) == ("float", "integer"):
+        return rules.truncate(t, a)
+    return a
+
+
+def _scan(t: Algebra, operands: list[Cells], *, jaxpr: Any, length: int, **p: Any) -> list[Cells]:
+    t.charge(ahead=length * max(len(_needed(getattr(jaxpr, "jaxpr", jaxpr))), 1))
+    fixed, carried = p["num_consts"], p["num_carry"]
+    state, inputs = operands[fixed : fixed + carried], operands[fixed + carried :]
+    outputs = [np.empty((length, *aval.shape), np.intp) for aval in jaxpr.out_avals[carried:]]
+    for turn in range(length)[:: -1 if p["reverse"] else 1]:
+        results = lower(t, jaxpr, [*operands[:fixed], *state, *(x[turn, ...] for x in inputs)])
+        state = results[:carried]
+        for stacked, result in zip(outputs, results[carried:], strict=True):
+            stacked[turn] = result
+    return [*state, *outputs]
+
+
+def _while(t: Algebra, operands: list[Cells], *, cond_jaxpr: Any, body_jaxpr: Any, **p: Any) -> Any:
+    tested, fixed = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+    state = operands[fixed:]
+    while not t.equals(more := lower(t, cond_jaxpr, [*operands[:tested], *state])[0], 0).all():
+        t.charge()
+        if not t.equals(more, 1).all():
+            raise NoRuleError("a `while` loop whose length depends on the task or the input")
+        state = lower(t, body_jaxpr, [*operands[tested:fixed], *state])
+    return state
+
+
+def _cond(t: Algebra, operands: list[Cells], *, branches: Any, **params: Any) -> list[Cells]:
+    which, *arguments = operands
+    for number, branch in enumerate(branches):
+        if t.equals(which, number):
+            return lower(t, branch, arguments)
+    results = [lower(t, branch, arguments) for branch in branches]
+    return [t.choose(which, *cases) for cases in zip(*results, strict=True)]
+
+
+_CONTROL: dict[str, rules.Rule] = {"scan": _scan, "while": _while, "cond": _cond}
