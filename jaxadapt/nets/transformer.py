@@ -45,7 +45,7 @@ class Transformer:
         readout: tuple[Any, Any],
         sharpness: float = 1.0,
     ) -> "Transformer":
-        """Build from `[(heads, bias), ...]` and a last `(W, b)`. `sharpness` is the paper's lambda."""
+        """Build from `[(heads, bias), ...]` and a last `(W, b)`. `sharpness` is lambda."""
         last = ReluNet.from_layers([readout])
         checked = [_layer(f"layers[{index}]", *layer) for index, layer in enumerate(layers)]
         reads = [*(heads[0].value.shape[1] for heads, _ in checked), last.inputs]
@@ -109,6 +109,10 @@ class TransformerPredictor:
 
     transformer: Transformer
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.transformer, Transformer):
+            raise TypeError(f"transformer must be a Transformer, got {self.transformer!r}")
+
     @property
     def size(self) -> int:
         return self.transformer.size
@@ -116,10 +120,11 @@ class TransformerPredictor:
     def __call__(self, context: Any, x: Any) -> Any:
         xp = array_module()
         count, shared = len(context.y), xp.append(xp.asarray(x, float), 1.0)
-        if count == 0 or self.transformer.inputs != 2 * len(shared):
+        found = self.transformer.inputs, self.transformer.readout.outputs
+        if count == 0 or found != (2 * len(shared), 1):
             raise ValueError(
-                f"a transformer predicts from at least one token of width {2 * len(shared)} on "
-                f"this domain, got {count} queries and a width of {self.transformer.inputs}"
+                f"to predict on this domain a transformer needs {2 * len(shared)} inputs, 1 output "
+                f"and at least 1 query, got {found[0]}, {found[1]} and {count}"
             )
         rows = context.flat().reshape(count, -1)
         tokens = xp.concatenate([rows, xp.broadcast_to(shared, rows.shape)], axis=1)

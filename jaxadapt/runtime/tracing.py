@@ -1,14 +1,25 @@
 """Snapshots of users' functions: the program as a cache key, what it captured as arguments."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxadapt.runtime.blame import blamed
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.precision import Precision, under_transform
+from jaxadapt.runtime.precision import Precision, PrecisionError, under_transform
 from jaxadapt.runtime.programs import Program
+from jaxadapt.runtime.promotion import (
+    captured_constants,
+    narrow_dtypes,
+    promoted,
+    promoting_operands,
+    widened,
+)
 
 # JAX caches the traces of jitted functions and loop bodies by identity, so it misses a weight that
 # changed since. A context value is part of every such key, and a new one defeats them all.
@@ -30,16 +41,57 @@ class Traced:
 
 
 def trace(function: Callable[..., Any], *examples: Any) -> Traced:
-    """Trace `function` afresh, in the active precision, on arguments shaped like `examples`."""
+    """Trace `function` afresh, in the active precision, on arguments shaped like `examples`.
+
+    If it captures narrower floats, as a float32 model does, they are promoted exactly and all its
+    arithmetic in their type is widened.
+    """
     try:
-        with _trace_epoch(object()):
-            closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise TypeError(
-            f"JAX cannot trace the family or the learner: {str(error).splitlines()[0]} "
-            "Use jax.numpy for NumPy and math, jnp.where for `if`, and jnp.asarray(table)[i] "
-            "to index a list or a NumPy array."
-        ) from error
+        traced, in_float32 = _traced_somehow(function, examples)
+    except Exception as error:
+        if (retold := blamed(error)) is None:
+            raise
+        raise retold from None
+
+    hidden = list(captured_constants(traced.program.jaxpr))  # by a jit inside the function
+    narrow = narrow_dtypes([*traced.captured, *hidden, *([np.float32(0)] if in_float32 else [])])
+    if not (narrow or hidden):
+        return traced
+
+    def widen(captured: list[Any], arguments: Any) -> Any:
+        outputs = widened(traced.program.jaxpr, narrow, *captured, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(traced.results, outputs)
+
+    # What was captured goes in as arguments, or a scalar weight would become part of the program.
+    weights = [promoted(constant, narrow) for constant in traced.captured]
+    wide = _traced(widen, (weights, examples))
+    return replace(wide, captured=[*wide.captured, *weights])
+
+
+def _traced_somehow(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:
+    """A trace, and whether it had to be taken in float32."""
+    with _unless_dtypes_clash():
+        return _traced(function, examples), False
+    with _unless_dtypes_clash():
+        return _traced(promoting_operands()(function), examples), False
+    # A loop's float32 carry, say. Such a function runs only in JAX's default configuration.
+    with jax.enable_x64(False):
+        return _traced(function, examples), True
+
+
+@contextmanager
+def _unless_dtypes_clash() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        named = set(re.findall(r"float(16|32|64)", str(error)))
+        if len(named) < 2 or isinstance(error, PrecisionError):
+            raise
+
+
+def _traced(function: Callable[..., Any], examples: Any) -> Traced:
+    with _trace_epoch(object()):
+        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
     jaxpr = closed.jaxpr
     opened = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     return Traced(jax.device_get(list(closed.consts)), Program(opened), jax.tree.structure(shapes))

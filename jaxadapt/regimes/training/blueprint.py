@@ -152,7 +152,7 @@ def _joined(*units: Units) -> Units:
 
 
 def _clamp(family: ScaledFamily) -> ReluNet:
-    """t -> upper - (upper - lower) relu(1 - relu(t)): the unit cube onto the domain, the rest in."""
+    """t -> upper - (upper - lower) relu(1 - relu(t)), which maps the unit cube onto the domain."""
     lower, upper, eye = family.domain.lower, family.domain.upper, np.eye(family.domain.dim)
     zeros, ones = np.zeros_like(lower), np.ones_like(lower)
     return ReluNet.from_layers([(eye, zeros), (-eye, ones), (np.diag(lower - upper), upper)])

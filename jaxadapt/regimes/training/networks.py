@@ -125,8 +125,8 @@ class Attention:
             used = slice(None if start == 0 else -1)
             split = (np.split(matrix[:, used], _HEADS) for matrix in (query, key, value))
             layers.append((list(zip(*split, strict=True)), bias))
-        readout = _split(_giving(gives, readout))
-        return TransformerPredictor(Transformer.from_layers(layers, readout))
+        last = _split(_giving(gives, readout))
+        return TransformerPredictor(Transformer.from_layers(layers, last))
 
 
 def _count(masks: list[Mask]) -> int:

@@ -135,7 +135,7 @@ def _descend(blueprint: Blueprint, family: ScaledFamily, settings: Any, axes: An
     def one_seed(
         parameters: Parameters, states: Any, masks: Any, tasks: Any, inputs: Any, batches: Any
     ) -> Any:
-        structure = jax.tree.structure(parameters)
+        structure: Any = jax.tree.structure(parameters)
         shares = Parameters(
             _QUERY_RATE, [_QUERY_RATE] * len(masks.maps), [1] * len(masks.predictor)
         )
