@@ -1,0 +1,136 @@
+"""Networks, and learners made of them, in safetensors files. Loading one runs no code.
+
+The metadata holds `format`, `version` and `contents`, a JSON tree that names the tensors.
+"""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxadapt.core.learners import Agent, InContext
+from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.nets.transformer import Transformer, TransformerPredictor
+from jaxadapt.runtime.arguments import Floats, finite_array
+
+FORMAT, VERSION = "jaxadapt", 1
+
+Storable = ReluNet | Transformer | TransformerPredictor | InContext | Agent
+
+# Each kind is stored as the arguments of its constructor, which checks them again on loading.
+_CONSTRUCTORS: dict[str, Any] = {
+    "ReluNet": ReluNet.from_layers,
+    "Transformer": Transformer.from_layers,
+    "TransformerPredictor": TransformerPredictor,
+    "InContext": InContext,
+    "Agent": Agent,
+}
+
+
+def save(path: str | os.PathLike[str], model: Storable) -> None:
+    """Write a network or a learner made of networks. A failure leaves any old file as it was."""
+    target = _as_path(path).resolve()
+    if not isinstance(model, Storable):
+        raise TypeError(f"model must be a ReluNet, a Transformer or a learner, got {model!r}")
+    tensors: dict[str, Floats] = {}
+    contents = json.dumps(_described("model", model, tensors))
+    metadata = {"format": FORMAT, "version": str(VERSION), "contents": contents}
+    data = safetensors.numpy.save(tensors, metadata)
+
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read what `save` wrote, bit for bit."""
+    source = _as_path(path)
+    source.open("rb").close()  # for Python's own errors about a missing file or a folder
+    try:
+        opened = safetensors.safe_open(source, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{source} is truncated or not a safetensors file: {error}") from None
+    with opened as file:
+        metadata = file.metadata() or {}
+        _require_readable(source, metadata)
+        try:
+            model = _built(json.loads(metadata["contents"]), file)
+        except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{source} is damaged: {error!r}") from None
+    if not isinstance(model, Storable):
+        raise ValueError(f"{source} is damaged: it holds neither a network nor a learner")
+    return model
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path, the first argument, must be a str or a Path, got {path!r}")
+    return Path(path)
+
+
+def _require_readable(source: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(
+            f"{source} is a safetensors file that jaxadapt did not write. Read its tensors with "
+            "safetensors.numpy.load_file and pass them to ReluNet.from_layers."
+        )
+    if (version := metadata.get("version", "")) != str(VERSION):
+        newer = version.isdecimal() and int(version) > VERSION
+        raise ValueError(
+            f"{source} has format version {version!r}, and this jaxadapt reads version {VERSION}. "
+            + ("Upgrade jaxadapt to load it." if newer else "The file is damaged.")
+        )
+
+
+def _described(name: str, value: Any, tensors: dict[str, Floats]) -> Any:
+    """`value` as JSON. Its arrays go into `tensors`, and their names stand for them."""
+    if isinstance(value, Storable):
+        kind, arguments = _arguments(value)
+        parts = {key: _described(f"{name}.{key}", part, tensors) for key, part in arguments.items()}
+        return {"kind": kind, **parts}
+    if isinstance(value, tuple | list):
+        return [_described(f"{name}.{index}", item, tensors) for index, item in enumerate(value)]
+    if isinstance(value, int | float):
+        return value
+    if callable(value):
+        raise TypeError(f"{name} is a Python function, and a file can hold only networks")
+    tensors[name] = np.array(finite_array(name, value), order="C")
+    return name
+
+
+def _arguments(model: Storable) -> tuple[str, dict[str, Any]]:
+    match model:
+        case ReluNet(layers):
+            return "ReluNet", {"layers": layers}
+        case Transformer(layers, readout, sharpness):
+            last = readout.layers[0]
+            return "Transformer", {"layers": layers, "readout": last, "sharpness": sharpness}
+        case TransformerPredictor(transformer):
+            return "TransformerPredictor", {"transformer": transformer}
+        case InContext():
+            return "InContext", {"points": model.points, "predict": model.predict}
+        case Agent():
+            names = ("first", "query", "predict", "budget")
+            return "Agent", {name: getattr(model, name) for name in names}
+
+
+def _built(node: Any, file: Any) -> Any:
+    if isinstance(node, dict):
+        arguments = {key: _built(part, file) for key, part in node.items() if key != "kind"}
+        return _CONSTRUCTORS[node["kind"]](**arguments)
+    if isinstance(node, list):
+        return [_built(item, file) for item in node]
+    return file.get_tensor(node) if isinstance(node, str) else node
