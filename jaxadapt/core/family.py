@@ -54,7 +54,7 @@ class Family:
     """The functions `x -> fn(task, x)` on `domain`, for every task in `tasks`.
 
     `fn` is plain JAX and returns a scalar. `tasks` is any pytree of spaces; `()` is a single task.
-    A subclass may override `adversary`, `known_learners` and `lemmas` to say what it knows.
+    A subclass may override `adversary`, `known_learners`, `lemmas` and `relaxed`.
 
     >>> from jaxadapt import Box
     >>> lines = Family(lambda slope, x: slope * x, tasks=Box(-1, 1), domain=Box(0, 1))
@@ -102,6 +102,10 @@ class Family:
     def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
         """The bounds whose hypotheses hold at these budgets."""
         return ()
+
+    def relaxed(self) -> "Family":
+        """A family with all of this one's functions and perhaps more, that is easier to certify."""
+        return self
 
     def __repr__(self) -> str:
         return f"Family({getattr(self.fn, '__name__', self.fn)}, {self.tasks}, {self.domain})"

@@ -14,10 +14,12 @@ from jaxadapt.core.context import Context
 from jaxadapt.core.returns import returned
 from jaxadapt.nets.algebra import affine
 from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.nets.transformer import TransformerPredictor
 from jaxadapt.runtime.arguments import finite_array, whole_number
 from jaxadapt.runtime.precision import array_module
 from jaxadapt.runtime.tracing import evaluate
 
+Network = ReluNet | TransformerPredictor
 Predictor = ReluNet | Callable[[Context, Any], Any]
 QueryMaps = Sequence[ReluNet] | Callable[[Context, Any], Any]
 
@@ -83,7 +85,7 @@ class InContext(Learner):
 
     @property
     def size(self) -> int | None:
-        return self.predict.size if isinstance(self.predict, ReluNet) else None
+        return self.predict.size if isinstance(self.predict, Network) else None
 
     @property
     def opening(self) -> Any:
@@ -93,7 +95,7 @@ class InContext(Learner):
         points = self.points
         if self.budget == 0:
             return Agent(None, [], self.predict, 0)
-        if not isinstance(self.predict, ReluNet):
+        if not isinstance(self.predict, Network):
             return Agent(points[0], Partial(_nth_point, points), self.predict, self.budget)
         dim = points[0].size
         constants = [
@@ -120,9 +122,9 @@ class Agent(Learner):
 
     @property
     def size(self) -> int | None:
-        if callable(self.query) or not isinstance(self.predict, ReluNet):
+        if callable(self.query) or not isinstance(self.predict, Network):
             return None
-        return max(net.size for net in (*self.query, self.predict))
+        return max([self.predict.size, *(net.size for net in self.query)])
 
     @property
     def opening(self) -> Any:

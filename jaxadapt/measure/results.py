@@ -39,6 +39,8 @@ class WorstCase(Bracket):
     """A bracket on a learner's largest error. The witness attains its lower end."""
 
     witness: Witness
+    exhaustive: bool = False
+    """Whether every task was tried at every input, which only finite spaces allow."""
     task_errors: Floats | None = None
     """Each task's largest error on the grid, if `sweep` was asked for them."""
     tasks: Any = None

@@ -65,6 +65,7 @@ def sweep(
         snapshots, task_grid, input_grid, CANDIDATES, task_errors=task_errors
     )
     result = best_witness(snapshots, rows, errors, f"a grid of {pairs:,} pairs")
+    result = replace(result, exhaustive=task_grid.complete and input_grid.complete)
     if not per_task:
         return result
     stacked = problem.tasks.point(task_grid.rows(0, task_grid.count))

@@ -1,6 +1,7 @@
 """The worst case of one learner: a grid, then adversarial search."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from jax.tree_util import Partial
@@ -49,8 +50,9 @@ def worst_case(
         inputs = Grid.spread(problem.domain, input_count, 2 * seed + 1)
         peaks = Maxima(*worst_pairs(snapshots, tasks, inputs, _STARTS, tile_tasks=narrowest))
         found, swept = found.joined(peaks), swept + tasks.count * inputs.count
-        if (tasks.complete and inputs.complete) or peaks.values[0] == math.inf:
-            return best_witness(snapshots, *peaks, f"a grid of {swept:,} pairs")
+        if (exhaustive := tasks.complete and inputs.complete) or peaks.values[0] == math.inf:
+            result = best_witness(snapshots, *peaks, f"a grid of {swept:,} pairs")
+            return replace(result, exhaustive=exhaustive)
 
     rows, errors = maximise(
         Partial(Problem.error, snapshots.working),

@@ -2,19 +2,22 @@
 
 from jaxadapt.nets.algebra import affine, compose, pass_through, side_by_side
 from jaxadapt.nets.gadgets import absolute, bump, hat, maximum, product, square, tent
+from jaxadapt.nets.pytorch import from_torch
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.signals import Signal, network, relu
-from jaxadapt.nets.transformer import Head, Transformer
+from jaxadapt.nets.transformer import Head, Transformer, TransformerPredictor
 
 __all__ = [
     "Head",
     "ReluNet",
     "Signal",
     "Transformer",
+    "TransformerPredictor",
     "absolute",
     "affine",
     "bump",
     "compose",
+    "from_torch",
     "hat",
     "maximum",
     "network",

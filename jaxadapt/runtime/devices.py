@@ -16,6 +16,12 @@ from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
 
 _MAX_THREADS = 32
+_ONE_AT_A_TIME = {
+    *(getattr(jax.lax.linalg, name).name for name in dir(jax.lax.linalg) if name.endswith("_p")),
+    *("fft", "pure_callback", "io_callback"),
+}
+"""Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
+A user's callback need not be safe in threads."""
 
 
 def map_calls(
@@ -29,10 +35,20 @@ def map_calls(
     All calls have arguments of one shape, and only a few are held at a time. Under
     `jax.distributed`, every process must make the same calls, and each gets all the results.
     """
-    devices = precision.devices
+    devices, on_cpu = precision.devices, precision.device.platform == "cpu"
+    if on_cpu and _runs_alone(shared):
+        return _threaded(function, shared, iter(calls), precision, threads=1)
     if len(devices) > 1:
         return _sharded(function, shared, iter(calls), precision, Mesh(np.array(devices), "calls"))
-    return _threaded(function, shared, iter(calls), precision)
+    threads = min(os.cpu_count() or 1, _MAX_THREADS) if on_cpu else 2
+    return _threaded(function, shared, iter(calls), precision, threads)
+
+
+def _runs_alone(shared: Any) -> bool:
+    nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))
+    return any(
+        node.program.primitives & _ONE_AT_A_TIME for node in nodes if hasattr(node, "program")
+    )
 
 
 def _threaded(
@@ -40,6 +56,7 @@ def _threaded(
     shared: Any,
     calls: Iterator[tuple[Any, ...]],
     precision: Precision,
+    threads: int,
 ) -> Iterator[Any]:
     """XLA spreads small loops over cores badly, so each core gets calls of its own."""
     with precision.active():
@@ -49,7 +66,6 @@ def _threaded(
         with precision.active():
             return jax.device_get(_on_one_device(function)(shared, *arguments))
 
-    threads = min(os.cpu_count() or 1, _MAX_THREADS) if precision.device.platform == "cpu" else 2
     pending: deque[Future[Any]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

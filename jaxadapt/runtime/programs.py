@@ -33,6 +33,11 @@ class Program:
         """A rough count of the arithmetic in one call."""
         return _work(self.jaxpr)
 
+    @cached_property
+    def primitives(self) -> set[str]:
+        """The names of all the operations in it."""
+        return _primitives(self.jaxpr)
+
     def footprint(self, varying: int) -> int:
         """The size of the largest value that depends on the last `varying` arguments."""
         _, late = _partition(self.jaxpr, varying)
@@ -73,6 +78,11 @@ def _partition(jaxpr: Jaxpr, varying: int) -> tuple[list[Any], list[Any]]:
         else:
             early.append(eqn)
     return early, late
+
+
+def _primitives(jaxpr: Jaxpr) -> set[str]:
+    inner = (_primitives(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
+    return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*inner)
 
 
 def _size(var: Any) -> int:
