@@ -22,6 +22,7 @@ from .measure.worst_case import worst_case as worst_case
 from .nets.relu_net import ReluNet as ReluNet
 from .regimes.compare import compare as compare
 from .regimes.comparison import Comparison as Comparison
+from .regimes.indistinguishable import TwoTasks as TwoTasks
 from .regimes.indistinguishable import indistinguishable as indistinguishable
 from .regimes.training import train as train
 from .runtime.precision import PrecisionError as PrecisionError

@@ -1,23 +1,5 @@
 """The families, learners and claims of *Adaptivity Under Realizability Constraints*."""
 
-from jaxadapt.paper.hard import HardFunction, RandomTable, Tent, hard_for
-from jaxadapt.paper.hats.address import AddressSpike, address_agent, counterexample
-from jaxadapt.paper.hats.value import PointedValue, value_agent, value_reader
-from jaxadapt.paper.path.family import CubicalPath, path_agent
-from jaxadapt.paper.single import SingleTask
+import lazy_loader
 
-__all__ = [
-    "AddressSpike",
-    "CubicalPath",
-    "HardFunction",
-    "PointedValue",
-    "RandomTable",
-    "SingleTask",
-    "Tent",
-    "address_agent",
-    "counterexample",
-    "hard_for",
-    "path_agent",
-    "value_agent",
-    "value_reader",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -12,7 +12,7 @@ from jaxadapt.paper.hard import Tent
 
 
 class SingleTask(Family):
-    """The tent map folded `folds` times, which a network of size 6 folds - 1 computes."""
+    """The tent map folded `folds` times, which a network of 6 parameters a fold computes."""
 
     def __init__(self, folds: int = 2) -> None:
         self.task = Tent(folds)

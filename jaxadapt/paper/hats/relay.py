@@ -18,10 +18,14 @@ SHIFT = 1 / 8
 """How far a query may stray from its node, in half-widths."""
 
 
+def shares_of(hats: Hats, folds: int) -> list[int]:
+    """How often each query map folds, for the address 2/3 + T^(folds + 1)(s_1)/3."""
+    return [len(part) for part in np.array_split(np.arange(folds + 1), hats.queries - 1)]
+
+
 def relay_agent(hats: Hats, folds: int) -> Agent:
-    """For the address 2/3 + T^(folds + 1)(s_1)/3. Its maps share the folds evenly."""
-    maps, shift = hats.queries - 1, SHIFT * hats.delta
-    shares = [len(part) for part in np.array_split(np.arange(folds + 1), maps)]
+    """The agent for `AddressSpike(hats.queries, Tent(folds))`."""
+    maps, shift, shares = hats.queries - 1, SHIFT * hats.delta, shares_of(hats, folds)
 
     def next_query(inputs: list[Signal], n: int) -> Signal:
         carried = inputs[1] if n == 1 else (inputs[-2] - hats.nodes[n - 1]) / shift

@@ -40,8 +40,17 @@ class PointedValue(Family):
         super().__init__(self._sum_of_hats, tasks, Box(0, 1))
 
     def _sum_of_hats(self, task: Mapping[str, Any], x: Any) -> Any:
+        return self._with_any_height({**task, "height": self._height(task["s"])}, x)
+
+    def _with_any_height(self, task: Mapping[str, Any], x: Any) -> Any:
         heights = jnp.append(task["address"], task["s"])
-        return self.hats.value(heights, task["address"], self._height(task["s"]), x)
+        return self.hats.value(heights, task["address"], task["height"], x)
+
+    def relaxed(self) -> Family:
+        """With the hard value a free parameter, a bound holds for every hard function at once."""
+        if not isinstance(self.hard, HardFunction):
+            return self  # nothing vouches that its values lie in [0, 1]
+        return Family(self._with_any_height, {**self.tasks, "height": Box(0, 1)}, self.domain)
 
     def adversary(self, learner: Learner) -> Lookalikes | None:
         if not isinstance(learner, InContext):
@@ -113,7 +122,7 @@ def value_agent(family: PointedValue, eps: float, *, multipliers: Multipliers = 
     """Theorem 4.2(iv): read the address, query it, and draw the hats to within `eps`.
 
     With k folds in a product the error is 4^-(k+1). The paper has a multiplier for `"each"` hat.
-    One `"shared"` multiplier takes 16N + 15k + 8 parameters; `"none"` takes 9N - 5 and errs by 1/4.
+    One `"shared"` multiplier takes 16N + 15k + 3 parameters; `"none"` takes 9N - 5 and errs by 1/4.
     """
     if not isinstance(family, PointedValue):
         raise TypeError(f"family must be a PointedValue, got {family!r}")

@@ -1,0 +1,5 @@
+"""`python -m jaxadapt`."""
+
+from jaxadapt.cli import app
+
+app(prog_name="jaxadapt")

@@ -1,0 +1,1 @@
+"""A verdict on each checkable statement of the paper, computed from evidence."""

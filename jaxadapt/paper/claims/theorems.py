@@ -1,0 +1,170 @@
+"""Theorems 4.1 to 4.3, part by part, read off a scenario's brackets."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxadapt.core.family import Family
+from jaxadapt.core.learners import InContext
+from jaxadapt.core.region import Region
+from jaxadapt.measure.grid import Grid
+from jaxadapt.paper.claims.verdicts import Check, Claim, error_at_least, error_below, related
+from jaxadapt.paper.hard import HardFunction
+from jaxadapt.paper.hats.address import AddressSpike
+from jaxadapt.paper.hats.value import PointedValue
+from jaxadapt.paper.path.family import CubicalPath
+from jaxadapt.paper.scenarios import Scenario
+from jaxadapt.regimes.comparison import ROUNDING, Comparison
+from jaxadapt.regimes.indistinguishable import indistinguishable
+
+
+def theorems_on(scenario: Scenario) -> list[Claim]:
+    """The claims that a scenario bears on."""
+    family, comparison = scenario.family, scenario.comparison
+    if isinstance(family, CubicalPath):
+        return list(_cubical_path(family, comparison))
+    if isinstance(family, PointedValue):
+        return list(_pointed_value(family, comparison))
+    if isinstance(family, AddressSpike):
+        return list(_address_spike(family, comparison))
+    return [
+        Claim.under(
+            {"that the task fits in m weights": _fits(comparison, "the task as a network")},
+            "No advantage",
+            "On one task that fits in m weights, IC_G = A_G and IC_R = A_R.",
+            related(comparison, "IC_R", "=", "A_R"),
+            related(comparison, "IC_G", "=", "A_G"),
+        )
+    ]
+
+
+def _cubical_path(family: CubicalPath, comparison: Comparison) -> Iterator[Claim]:
+    enough, too_few = (
+        family.cubes.children * family.depth,
+        family.cubes.children ** (family.depth - 1),
+    )
+    agent = {
+        f"N >= 2^d L = {enough}": comparison.queries >= enough,
+        "that m holds the agent": comparison.queries < enough or _fits(comparison, "path agent"),
+    }
+    sparse = {f"N < 2^(d(L-1)) = {too_few}": comparison.queries < too_few}
+    yield Claim.under(
+        agent,
+        "Theorem 4.1(i)",
+        "A realizable agent with 2^d L queries reconstructs every path.",
+        *_exact(comparison, "A_R", "path agent"),
+    )
+    yield Claim.under(
+        sparse,
+        "Theorem 4.1(ii)",
+        "Fewer than 2^(d(L-1)) fixed queries leave an error of at least 1/2.",
+        error_at_least(comparison, "IC_G", 0.5),
+        _two_tasks(family, comparison.queries),
+    )
+    yield Claim.under(
+        agent | sparse,
+        "Theorem 4.1",
+        "On the cubical path, IC_G < A_G and IC_R < A_R.",
+        related(comparison, "IC_R", "<", "A_R"),
+        related(comparison, "IC_G", "<", "A_G"),
+    )
+
+
+def _pointed_value(family: PointedValue, comparison: Comparison) -> Iterator[Claim]:
+    budget = {f"N = {family.queries} >= 3": comparison.queries == family.queries}
+    hard = budget | {"that g is hard for m": _is_hard(family.hard, comparison.weights, 1)}
+    smallest = 9 * family.queries - 5
+    large = budget | {f"m >= {smallest}": (comparison.weights or 0) >= smallest}
+    for part, regime, kind in (("i", "IC_G", "in-context"), ("ii", "A_G", "agentic")):
+        yield Claim.under(
+            budget,
+            f"Theorem 4.2({part})",
+            f"A general {kind} learner reconstructs every task.",
+            *_exact(comparison, regime, "reader of the nodes"),
+        )
+    yield Claim.under(
+        hard,
+        "Theorem 4.2(iii)",
+        "Every realizable in-context learner errs by at least 1/2.",
+        error_at_least(comparison, "IC_R", 0.5),
+    )
+    yield Claim.under(
+        large,
+        "Theorem 4.2(iv)",
+        "At the same m, a realizable agent errs by less than 1/2.",
+        error_below(comparison, "A_R", 0.5),
+        _measured_below(comparison, "value agent", 0.5),
+    )
+    yield Claim.under(
+        hard | large,
+        "Theorem 4.2",
+        "On the pointed value, IC_G = A_G and IC_R < A_R.",
+        related(comparison, "IC_R", "<", "A_R"),
+        related(comparison, "IC_G", "=", "A_G"),
+    )
+
+
+def _address_spike(family: AddressSpike, comparison: Comparison) -> Iterator[Claim]:
+    budget = {f"N = {family.queries} >= 3": comparison.queries == family.queries}
+    chain_hard = _is_hard(family.hard, comparison.weights, family.queries - 1)
+    repaired = budget | {"that g is hard for N - 1 chained networks of size m": chain_hard}
+    yield Claim.under(
+        budget,
+        "Theorem 4.3(i)",
+        "A general agent reconstructs every task.",
+        *_exact(comparison, "A_G", "address agent"),
+    )
+    yield Claim.under(
+        budget,
+        "Theorem 4.3(ii)",
+        "Every in-context learner errs by at least 1/2.",
+        error_at_least(comparison, "IC_G", 0.5),
+        _two_tasks(family, comparison.queries),
+    )
+    yield Claim.under(
+        repaired,
+        "Theorem 4.3(iii), repaired",
+        "If g is hard for N - 1 chained networks, every realizable agent errs by at least 1/2.",
+        error_at_least(comparison, "A_R", 0.5),
+    )
+    yield Claim.under(
+        repaired,
+        "Theorem 4.3, repaired",
+        "On the address spike with such a g, IC_G < A_G and IC_R = A_R.",
+        related(comparison, "IC_R", "=", "A_R"),
+        related(comparison, "IC_G", "<", "A_G"),
+    )
+
+
+def _is_hard(hard: object, weights: int | None, chained: int) -> bool:
+    return isinstance(hard, HardFunction) and bool(hard.certificate(weights or 0, chained=chained))
+
+
+def _fits(comparison: Comparison, name: str) -> bool:
+    size = comparison.measured[name][0].size if name in comparison.measured else None
+    return size is not None and size <= (comparison.weights or 0)
+
+
+def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check]:
+    """The regime's error is 0 up to rounding, and so is that of the learner from the proof."""
+    rounding = ROUNDING * comparison.magnitude or math.ulp(0)
+    return error_below(comparison, regime, rounding), _measured_below(comparison, name, rounding)
+
+
+def _measured_below(comparison: Comparison, name: str, error: float) -> Check:
+    if name not in comparison.measured:
+        return Check.guard(False, f"the {name} does not fit these budgets")
+    learner, result = comparison.measured[name]
+    size = "" if learner.size is None else f" of size {learner.size}"
+    found = f"the {name}{size}, with {learner.budget} queries, measures {result.lower:.6g}"
+    return Check.guard(result.lower < error, found)
+
+
+def _two_tasks(family: Family, queries: int) -> Check:
+    """The lower bound at work on one set of evenly spread queries."""
+    domain, count = Region.of(family.domain), min(queries, 4096)
+    points = domain.point(Grid.spread(domain, count).rows(0, count)) if count else np.zeros(0)
+    pair = indistinguishable(family, InContext(points, lambda context, x: 0.0))
+    found = f"{count} evenly spread queries confuse two tasks that force {pair.lower_bound}"
+    return Check.guard(pair.lower >= 0.5, found)

@@ -1,0 +1,64 @@
+"""Results as strict JSON: plain values only, with `null` for an unbounded end."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from jaxadapt.core.bounds import Bracket, Strength
+from jaxadapt.measure.results import Witness, plain
+from jaxadapt.paper.hard import RandomTable
+from jaxadapt.paper.scenarios import Scenario
+from jaxadapt.paper.verification import Verification
+from jaxadapt.regimes.comparison import Comparison
+
+Record = dict[str, Any]
+
+
+def to_json(record: Any, indent: int | None = 2) -> str:
+    return json.dumps(record, indent=indent, allow_nan=False)
+
+
+def bracket_record(bracket: Bracket) -> Record:
+    record: Record = {}
+    for end, bound in (("lower", bracket.lower_bound), ("upper", bracket.upper_bound)):
+        record[end] = bound.value if bound.value < math.inf else None
+        record |= {f"{end}_strength": bound.strength, f"{end}_evidence": bound.evidence}
+    return record
+
+
+def witness_record(witness: Witness) -> Record:
+    place = {"task": plain(witness.task), "x": plain(witness.x)}
+    return place | {"prediction": witness.prediction, "target": witness.target}
+
+
+def comparison_record(comparison: Comparison) -> Record:
+    return {
+        "queries": comparison.queries,
+        "weights": comparison.weights,
+        **{kind: asdict(relation) for kind, relation in comparison.relations().items()},
+        "regimes": {
+            name: bracket_record(regime)
+            | {"proved": bracket_record(regime.at_least(Strength.PROVED))}
+            for name, regime in comparison.items()
+        },
+        "learners": [
+            {"name": name, "queries": learner.budget, "size": learner.size}
+            | {"error": result.lower, "witness": witness_record(result.witness)}
+            for name, (learner, result) in comparison.measured.items()
+        ],
+    }
+
+
+def scenario_record(scenario: Scenario) -> Record:
+    record: Record = {"name": scenario.name, "family": repr(scenario.family)}
+    if isinstance(table := getattr(scenario.family, "hard", None), RandomTable):
+        record["table_bits"] = table.to_hex()
+    return record | comparison_record(scenario.comparison)
+
+
+def verification_record(verification: Verification) -> Record:
+    return {
+        "scenarios": [scenario_record(scenario) for scenario in verification.scenarios],
+        "claims": [asdict(claim) for claim in verification.claims],
+    }

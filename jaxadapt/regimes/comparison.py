@@ -1,0 +1,178 @@
+"""The four regimes' brackets at one budget, and the relations that follow from them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxadapt.core.bounds import UNBOUNDED, ZERO, Bound, Bracket, Strength, weakest
+from jaxadapt.core.family import REGIMES, Lemma, RegimeName
+from jaxadapt.core.learners import Learner
+from jaxadapt.measure.results import WorstCase
+from jaxadapt.regimes.evidence import Budget
+
+ROUNDING = 1e-12
+"""Ends that differ by this share of the family's largest value agree up to rounding."""
+ESTIMATED_AGREEMENT = 1e-3
+"""Estimated ends agree if they differ by this share of the larger one."""
+PROOF_SLACK = 1e-9
+"""A proof that is looser than an estimate by this share of the largest value is shown for it."""
+
+
+class Contradiction(ValueError):
+    """A lower and an upper bound cannot both be true, so a lemma or a measurement is wrong."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Regime(Bracket):
+    """A bracket on the least worst-case error that any learner of a regime has."""
+
+    learner: Learner | None
+    """The learner behind the upper end, if one was built."""
+    evidence: tuple[Lemma, ...]
+    """Every bound that is known for it, the looser ones too."""
+
+    @classmethod
+    def of(cls, name: RegimeName, known: Sequence[Lemma], magnitude: float) -> "Regime":
+        lemmas = _consistent(name, known, ROUNDING * magnitude)
+        lower, upper = (_shown(lemmas, end, PROOF_SLACK * magnitude) for end in ("lower", "upper"))
+        attaining = [lemma for lemma in lemmas if lemma.learner]
+        learner = upper.learner
+        if not learner and attaining:
+            learner = min(attaining, key=lambda lemma: lemma.bound.value).learner
+        return cls(lower.bound, upper.bound, learner, tuple(lemmas))
+
+    def at_least(self, strength: Strength) -> Bracket:
+        """The tightest bracket whose ends are both at least this strong."""
+        strong = [lemma for lemma in self.evidence if lemma.bound.strength.doubt <= strength.doubt]
+        lowers = [ZERO, *(lemma.bound for lemma in strong if lemma.end == "lower")]
+        uppers = [UNBOUNDED, *(lemma.bound for lemma in strong if lemma.end == "upper")]
+        return Bracket(
+            min(lowers, key=lambda bound: (-bound.value, bound.strength.doubt)),
+            min(uppers, key=lambda bound: (bound.value, bound.strength.doubt)),
+        )
+
+    __repr__ = Bracket.__str__
+
+
+def _consistent(name: RegimeName, known: Sequence[Lemma], rounding: float) -> list[Lemma]:
+    """An estimate gives way to any bound across from it. Two bounds that cross are a fault."""
+    lowers = [Lemma(name, "lower", ZERO), *(lemma for lemma in known if lemma.end == "lower")]
+    uppers = [Lemma(name, "upper", UNBOUNDED), *(lemma for lemma in known if lemma.end == "upper")]
+    floor = max(
+        (lemma.bound for lemma in lowers if lemma.bound.strength != Strength.ESTIMATED),
+        key=lambda bound: bound.value,
+    )
+    for index, lemma in enumerate(uppers):
+        if (bound := lemma.bound).value >= floor.value:
+            continue
+        gap = floor.value - bound.value
+        if gap > rounding and bound.strength != Strength.ESTIMATED:
+            raise Contradiction(
+                f"{name} is at least {floor} ({floor.evidence}), "
+                f"and yet at most {bound} ({bound.evidence})"
+            )
+        note = f"; it measured {bound.value:.6g}, less than any learner can" * (gap > rounding)
+        raised = Bound(floor.value, bound.strength, bound.evidence + note)
+        uppers[index] = Lemma(name, "upper", raised, lemma.learner)
+
+    ceiling = min(lemma.bound.value for lemma in uppers)
+    reach = ceiling * (1 + ESTIMATED_AGREEMENT) + rounding
+    return uppers + [
+        Lemma(name, "lower", Bound(min(bound.value, ceiling), bound.strength, bound.evidence))
+        for bound in (lemma.bound for lemma in lowers)
+        if bound.value <= reach
+    ]
+
+
+def _shown(lemmas: Sequence[Lemma], end: str, slack: float) -> Lemma:
+    """The tightest end, or a stronger one that is all but as tight."""
+    sign = 1 if end == "upper" else -1
+    ends = sorted((x for x in lemmas if x.end == end), key=lambda x: sign * x.bound.value)
+    best = ends[0].bound.value
+    close = [x for x in ends if abs(x.bound.value - best) <= ESTIMATED_AGREEMENT * best + slack]
+    return min(close or ends, key=lambda lemma: lemma.bound.strength.doubt)
+
+
+@dataclass(frozen=True)
+class Relation:
+    """`<` says that the first regime is worse, as in Definition 3.3; `?` that the ends overlap."""
+
+    symbol: Literal["<", "=", ">", "?"]
+    strength: Strength
+    evidence: str
+
+    def __str__(self) -> str:
+        return self.symbol if self.symbol == "?" else f"{self.symbol} ({self.strength})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Mapping[str, Regime]):
+    """Maps "IC_G" and "A_G", and with a weight budget "IC_R" and "A_R", to their brackets."""
+
+    budget: Budget
+    regimes: dict[RegimeName, Regime]
+    measured: dict[str, tuple[Learner, WorstCase]]
+    """The learners within the budgets whose worst case was measured, by name."""
+    magnitude: float
+    """The family's largest sampled value, which rounding is relative to."""
+
+    @property
+    def queries(self) -> int:
+        return self.budget.queries
+
+    @property
+    def weights(self) -> int | None:
+        return self.budget.weights
+
+    def __getitem__(self, name: str) -> Regime:
+        if name not in self.regimes:
+            hint = "pass weights= to compare" if name in REGIMES else f"use one of {REGIMES}"
+            raise KeyError(f"there is no regime {name!r} here: {hint}")
+        return self.regimes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.regimes)
+
+    def __len__(self) -> int:
+        return len(self.regimes)
+
+    def relation(self, first: str, second: str) -> Relation:
+        """How two regimes compare, from the strongest ends that decide it."""
+        for strength in Strength:
+            a, b = self[first].at_least(strength), self[second].at_least(strength)
+            ends = [a.lower_bound, a.upper_bound, b.lower_bound, b.upper_bound]
+            values = [end.value for end in ends]
+            share = ESTIMATED_AGREEMENT * (strength == Strength.ESTIMATED)
+            if max(values) < math.inf and max(values) - min(values) <= self._slack(share, values):
+                doubt = weakest(strength, *(end.strength for end in ends))
+                return Relation("=", doubt, f"all four ends agree at {max(values):.6g}")
+            for worse, better, names in ((a, b, (first, second)), (b, a, (second, first))):
+                if worse.lower > better.upper + self._slack(share, [worse.lower]):
+                    return Relation(
+                        "<" if worse is a else ">",
+                        weakest(worse.lower_bound.strength, better.upper_bound.strength),
+                        f"{names[0]} is at least {worse.lower_bound}, "
+                        f"{names[1]} at most {better.upper_bound}",
+                    )
+        return Relation("?", Strength.ESTIMATED, "the brackets overlap")
+
+    def relations(self) -> dict[str, Relation]:
+        """In-context against agentic: "general", and with a weight budget "realizable"."""
+        pairs = {"general": ("IC_G", "A_G"), "realizable": ("IC_R", "A_R")}
+        return {kind: self.relation(*pair) for kind, pair in pairs.items() if pair[0] in self}
+
+    def _slack(self, share: float, values: list[float]) -> float:
+        return ROUNDING * self.magnitude + share * max(values)
+
+    def __repr__(self) -> str:
+        weights = "" if self.weights is None else f", {self.weights} weights"
+        brackets = [f"  {name:<5}{regime}" for name, regime in self.items()]
+        relations = [
+            f"  IC_{kind[0].upper()} {relation.symbol} A_{kind[0].upper()}"
+            + f" ({relation.strength})" * (relation.symbol != "?")
+            for kind, relation in self.relations().items()
+        ]
+        return "\n".join(
+            [f"least worst-case error at {self.queries} queries{weights}", *brackets, *relations]
+        )

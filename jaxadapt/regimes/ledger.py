@@ -1,0 +1,132 @@
+"""All that is known about one family, at every budget that has been asked about."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from jaxadapt.core.bounds import Bound, Strength
+from jaxadapt.core.family import REGIMES, Family, Lemma
+from jaxadapt.core.learners import Learner, require_learner
+from jaxadapt.measure.certify import certify
+from jaxadapt.measure.certify.lowering.rules import NoRuleError
+from jaxadapt.measure.results import MeasurementError, WorstCase
+from jaxadapt.measure.snapshots import magnitude
+from jaxadapt.measure.worst_case import worst_case
+from jaxadapt.regimes.comparison import ESTIMATED_AGREEMENT, ROUNDING, Comparison, Regime
+from jaxadapt.regimes.evidence import Budget, Evidence, regime_of
+from jaxadapt.regimes.findings import Entrant, Findings
+
+_RELAXED_TOL = 0.2
+"""A relaxation's worst case is not the family's, so a rough bound is all that is worth having."""
+
+
+@dataclass(eq=False)
+class Ledger:
+    """Evidence goes in at its own budget. A `Comparison` comes out for any budget."""
+
+    family: Family
+    seed: int
+    evidence: list[Evidence] = field(default_factory=list)
+    measured: list[tuple[Entrant, WorstCase]] = field(default_factory=list)
+
+    @cached_property
+    def magnitude(self) -> float:
+        return magnitude(self.family)
+
+    def consult_family(self, budget: Budget) -> None:
+        """Enter the family's own lemmas and learners."""
+        seen = {(e.name, e.learner.budget, e.learner.size) for e, _ in self.measured}
+        entrants = []
+        for name, learner in self.family.known_learners(*budget).items():
+            require_learner(f"known_learners()[{name!r}]", learner)
+            if (
+                learner.budget <= budget.queries
+                and (name, learner.budget, learner.size) not in seen
+            ):
+                entrants.append(Entrant(name, learner))
+        self.enter(Findings(list(self.family.lemmas(*budget)), entrants), budget)
+
+    def enter(self, findings: Findings, budget: Budget) -> None:
+        for lemma in findings.lemmas:
+            if not isinstance(lemma, Lemma):
+                raise TypeError(f"lemmas() must give Lemma objects, got {lemma!r}")
+            if lemma.regime.endswith("G") or budget.weights is not None:
+                self.evidence.append(Evidence(lemma, budget))
+            elif lemma.learner:  # realizable, so its own size says where it counts
+                self._enter_error(lemma.learner, lemma.bound)
+        for entrant in findings.entrants:
+            if entrant.error:
+                self._enter_error(entrant.learner, entrant.error, entrant.name)
+            else:
+                self._enter_measured(
+                    entrant, worst_case(self.family, entrant.learner, seed=self.seed)
+                )
+
+    def unproved(self, budgets: list[Budget]) -> list[tuple[Entrant, WorstCase]]:
+        """The measured learners whose estimates are the upper ends of brackets."""
+        shown = {
+            id(regime.learner.predict)  # which an in-context learner keeps as an agent
+            for budget in budgets
+            for regime in self.comparison(budget).values()
+            if regime.upper_bound.strength == Strength.ESTIMATED and regime.learner
+        }
+        return [pair for pair in self.measured if id(pair[0].learner.predict) in shown]
+
+    def prove(self, entrant: Entrant, result: WorstCase, seconds: float) -> None:
+        """Enter a certificate for a measured learner, if `certify` covers its operations."""
+        family, scale = self.family.relaxed(), self.magnitude or 1
+        if family is self.family:
+            tol = (ESTIMATED_AGREEMENT * result.lower + ROUNDING * scale) / 2
+        else:
+            tol = _RELAXED_TOL * scale
+        try:
+            proof = certify(family, entrant.learner, tol=tol, seconds=seconds, seed=self.seed)
+        except MeasurementError:
+            if family is self.family:
+                raise
+            return
+        except (NoRuleError, ValueError):  # an operation without a rule, or too large a program
+            return
+        bound = proof.upper_bound
+        if family is not self.family:
+            bound = replace(bound, evidence=f"{bound.evidence}, on a relaxation of the family")
+        elif proof.lower > result.lower + tol:  # it found what the search had missed
+            self._forget(entrant)
+            self._enter_measured(entrant, proof)
+        if proof.upper < math.inf:
+            self._enter_error(entrant.learner, bound, entrant.name)
+
+    def comparison(self, budget: Budget) -> Comparison:
+        dim = math.prod(self.family.domain.shape)
+        regimes = {}
+        for name in REGIMES[: 2 if budget.weights is None else 4]:
+            carried = (evidence.carried_to(name, budget, dim) for evidence in self.evidence)
+            regimes[name] = Regime.of(name, [lemma for lemma in carried if lemma], self.magnitude)
+        measured = {
+            entrant.name: (entrant.learner, result)
+            for entrant, result in sorted(self.measured, key=lambda pair: -pair[1].lower)
+            if entrant.learner.budget <= budget.queries
+        }
+        return Comparison(budget, regimes, measured, self.magnitude)
+
+    def _enter_measured(self, entrant: Entrant, result: WorstCase) -> None:
+        # The largest error found is no upper bound, unless every pair was tried.
+        strength = Strength.NUMERICAL if result.exhaustive else Strength.ESTIMATED
+        self.measured.append((entrant, result))
+        error = Bound(result.lower, strength, "the largest error found")
+        self._enter_error(entrant.learner, error, entrant.name)
+
+    def _enter_error(self, learner: Learner, error: Bound, name: str | None = None) -> None:
+        if name:
+            error = replace(error, evidence=f"{_title(name, learner)}: {error.evidence}")
+        lemma = Lemma(regime_of(learner), "upper", error, learner)
+        self.evidence.append(Evidence(lemma, Budget(learner.budget, learner.size)))
+
+    def _forget(self, entrant: Entrant) -> None:
+        self.measured = [pair for pair in self.measured if pair[0] is not entrant]
+        self.evidence = [e for e in self.evidence if e.lemma.learner is not entrant.learner]
+
+
+def _title(name: str, learner: Learner) -> str:
+    size = "" if learner.size is None else f", size {learner.size}"
+    return f"{name} ({learner.budget} queries{size})"
