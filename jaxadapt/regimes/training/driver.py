@@ -14,7 +14,7 @@ from jaxadapt.core.learners import Agent, InContext, Learner
 from jaxadapt.core.spaces import Box
 from jaxadapt.measure.worst_case import worst_case
 from jaxadapt.regimes.training.blueprint import CLAMP_COST, Blueprint
-from jaxadapt.regimes.training.population import Population
+from jaxadapt.regimes.training.population import Finalist, Population
 from jaxadapt.regimes.training.scaled import ScaledFamily
 from jaxadapt.regimes.training.schedule import ROUND, Stage, shares_done
 from jaxadapt.runtime.arguments import number_between, whole_number
@@ -24,9 +24,10 @@ from jaxadapt.runtime.progress import progress
 PredictorKind = Literal["relu", "transformer"]
 Result = TypeVar("Result")
 
-STEPS, SEEDS = 4000, 8
+STEPS, SEEDS = 4000, 12
 MAX_QUERIES, MAX_DIM, MAX_CONTEXT, MAX_SEEDS = 128, 256, 2048, 256
-_LEAST_TRANSFORMER = 40
+_LEAST_TRANSFORMER = 16
+_TRAINING_SHARE = 0.75  # of a time limit; the rest is for measuring the result
 
 
 class Trained(NamedTuple):
@@ -98,7 +99,7 @@ def _train(
     queries, weights, seeds = int(queries), int(weights), whole_number("seeds", seeds, 1, MAX_SEEDS)
     rounds = math.ceil(whole_number("steps", steps, 1) / ROUND)
     allowed = math.inf if seconds is None else number_between("seconds", seconds, 0, math.inf)
-    deadline = time.monotonic() + allowed
+    deadline = time.monotonic() + _TRAINING_SHARE * allowed
     range_rng, *rngs = np.random.default_rng(whole_number("seed", seed)).spawn(3)
 
     # A query map needs its clamp, its biases and one weight. Being continuous, it cannot be
@@ -129,13 +130,19 @@ def _train(
 
         for done in progress(shares_done(rounds, deadline), "training", rounds):
             each(partial(Population.advance, stage=Stage.at(done)))
-        learners = each(Population.best)
+        fixed, *others = each(Population.best)
 
-    best = learners[0]
-    if len(learners) > 1:
-        best = min(learners, key=lambda learner: worst_case(family, learner).lower)
-    agent = best.as_agent() if queries <= 1 or weights >= dim else None
-    return Trained(cast(InContext, learners[0]), agent)
+    best = others[0] if others and _beats(family, others[0], fixed) else fixed
+    agent = best.learner.as_agent() if queries <= 1 or weights >= dim else None
+    return Trained(cast(InContext, fixed.learner), agent)
+
+
+def _beats(family: Family, agent: Finalist, fixed: Finalist) -> bool:
+    """Whether `worst_case` finds the agent better. It is run only where the answer is in doubt."""
+    if agent.error >= fixed.error:
+        return False
+    error = worst_case(family, agent.learner).lower
+    return error < fixed.error / 2 or error < worst_case(family, fixed.learner).lower
 
 
 def _checked_dim(family: Family, queries: int, weights: int, predictor: str) -> int:

@@ -22,7 +22,7 @@ Mask = NDArray[np.bool_]
 
 MAX_WIDTH = 24
 """Wider layers cost more time than they gain, so a huge budget is left partly unspent."""
-_PRUNED_WIDTH = 8
+_PRUNED_WIDTH = 12
 _HEADS, _KEY_WIDTH = 2, 2
 
 

@@ -1,7 +1,7 @@
 """Learners of one shape from several seeds, trained side by side under `vmap`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,13 @@ _BATCH_TASKS, _BATCH_INPUTS = 64, 8
 _BLURRED_AXES = 8
 _QUERY_RATE = 0.3  # the predictor has to keep up with the queries
 _FINAL_SURVEYS = 12
+
+
+class Finalist(NamedTuple):
+    """A trained learner, and the largest error that training found for it."""
+
+    learner: Learner
+    error: float
 
 
 class Population:
@@ -63,16 +70,22 @@ class Population:
         self.parameters = parameters._replace(opening=parameters.opening.clip(-1, 1))
         self.states = jax.tree.map(lambda _, state: optimiser.renewed(state), parameters, states)
 
-    def best(self) -> Learner:
+    def best(self) -> Finalist:
         """The seed whose worst error is smallest after a last search, within the budget."""
         self._prune(1.0)
         for _ in range(_FINAL_SURVEYS):
-            errors = self._survey()[2].max(axis=(1, 2))
-        winner = self._member(int(errors.argmin()))
-        if errors.min() >= 1 or self.scaled.y.radius == 0:
-            # In scaled units the midrange errs by 1, and needs a single bias.
-            winner.predictor[:] = map(np.zeros_like, winner.predictor)
-        return self.blueprint.export(winner, self.scaled)
+            tasks, inputs, errors = self._survey()
+        worst = errors.max(axis=(1, 2))
+        winner, error = self._member(int(worst.argmin())), float(worst.min())
+
+        # With a zero predictor the learner answers the middle of the range, which errs by 1 in
+        # scaled units, or by more if the sampled range was short. That is the one to beat.
+        silent = self.parameters._replace(predictor=[0 * m for m in self.parameters.predictor])
+        extremes = np.asarray(_errors(self.blueprint, self.scaled, silent, tasks, inputs))
+        if error >= (baseline := max(float(extremes.max()), float(self.scaled.y.radius.any()))):
+            winner.predictor[:], error = map(np.zeros_like, winner.predictor), baseline
+        learner = self.blueprint.export(winner, self.scaled)
+        return Finalist(learner, error * self.scaled.y.radius.item())
 
     def _member(self, seed: int) -> Parameters:
         member: Parameters = jax.tree.map(lambda leaf: leaf[seed].copy(), self.parameters)

@@ -72,8 +72,6 @@ class ScaledFamily:
             task, point = plain(pairs.point(rows[np.argmin(finite)]))
             value = values[np.argmin(finite)]
             raise MeasurementError(f"on task {task} at x = {point}, the family's value is {value}")
-        if values.min() == values.max():
-            return replace(unscaled, y=replace(y, centre=values[:1]))
         return replace(unscaled, y=Units.spanning(values.min(), values.max()))
 
     def values(self, tasks: Any, rows: Any) -> Any:

@@ -27,7 +27,7 @@ class Stage(NamedTuple):
         """First the mean error of a blurred problem, at last the worst of the true one."""
         return cls(
             rate=0.04 * min(1, 0.25 + 40 * done, (1 - done) / 0.6),
-            half_width=0.25 * 0.02**done,
+            half_width=0.5 * 0.01**done,
             power=2 + 6 * done,
             focus=0.7 * min(1, 2 * done),
             pruned=min(1, max(0, (done - 0.2) / 0.45)),
