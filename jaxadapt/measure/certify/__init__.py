@@ -1,5 +1,6 @@
 """Proved bounds on a learner's worst case, sound in floating point."""
 
-from jaxadapt.measure.certify.driver import Certificate, Stop, certify
+from jaxadapt.measure.certify.certificate import Certificate, Stop
+from jaxadapt.measure.certify.driver import certify
 
 __all__ = ["Certificate", "Stop", "certify"]

@@ -60,6 +60,15 @@ class Boxes:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self._arrays())
 
+    def ball(self) -> tuple[Floats, Floats]:
+        """Centres and radii that cover the boxes."""
+        return Interval(self.lo, self.hi).ball()
+
+    def combinations(self, integer: Mask) -> Floats:
+        """How many values the integer coordinates take, or 1 if they are too many to list."""
+        counts = np.where(integer, self.hi - self.lo + 1, 1).prod(axis=1)
+        return np.where(counts <= _ENUMERATED, counts, 1)
+
     def divided(self, whole: Interval, integer: Mask) -> tuple["Boxes", "Boxes"]:
         """Two parts of each box that cover it, and apart from them the boxes that have none."""
         middle = self.lo / 2 + self.hi / 2
@@ -67,8 +76,7 @@ class Boxes:
         halvable = np.where(
             integer, share > 0, (self.lo < middle) & (middle < self.hi) & (share > _FINEST)
         )
-        counts = np.where(integer, self.hi - self.lo + 1, 1).prod(axis=1)
-        enumerating = (counts > 1) & (counts <= _ENUMERATED)
+        enumerating = self.combinations(integer) > 1
 
         # Blame is a heuristic, so a box that has long stalled also takes turns at its widest edge.
         blame = np.where(halvable, self.blame, 0)

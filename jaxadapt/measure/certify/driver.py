@@ -2,8 +2,6 @@
 
 import math
 import time
-from dataclasses import dataclass
-from enum import StrEnum
 
 import numpy as np
 
@@ -12,10 +10,11 @@ from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.certify.arithmetic.intervals import down
 from jaxadapt.measure.certify.boxes import Boxes
+from jaxadapt.measure.certify.certificate import Certificate, Stop
+from jaxadapt.measure.certify.examination import examine
 from jaxadapt.measure.certify.prover import Prover
-from jaxadapt.measure.certify.tape import OutOfTime
+from jaxadapt.measure.certify.routine import OutOfTime
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.results import WorstCase
 from jaxadapt.measure.witness import confirm
 from jaxadapt.runtime.arguments import Floats, number_between, whole_number
 from jaxadapt.runtime.precision import Precision
@@ -23,40 +22,11 @@ from jaxadapt.runtime.progress import progress
 
 MOST_BYTES = 2**28
 """The most memory that open boxes may take."""
-FILL = 32
-
-
-class Stop(StrEnum):
-    """Why `certify` stopped. The bracket is valid in every case."""
-
-    TOLERANCE = "tolerance"
-    TIME = "time"
-    MEMORY = "memory"
-    RESOLUTION = "resolution"
-
-
-_ADVICE = {
-    Stop.TOLERANCE: "the bracket is within tol",
-    Stop.TIME: "time ran out; raise seconds or tol",
-    Stop.MEMORY: "too many boxes were open; raise tol",
-    Stop.RESOLUTION: "no division narrows the bracket; raise tol, or look for a pole or a tie",
-}
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Certificate(WorstCase):
-    """A worst case with both ends proved, unless `upper` is infinite."""
-
-    stopped: Stop
-    boxes: int
-    """How many boxes were bounded."""
-
-    def __repr__(self) -> str:
-        return (
-            f"{super().__repr__()}\n  stopped after {self.boxes:,} boxes: {_ADVICE[self.stopped]}"
-        )
-
-    __str__ = __repr__
+_FEWEST = 32
+"""A batch this small costs little more than one box, so a few boxes are divided several times."""
+_MOST_LISTED = 2**13
+_REPLAYS = 4
+"""How many doubtful points of a batch are replayed to see whether they are faults."""
 
 
 def certify(
@@ -75,20 +45,18 @@ def certify(
     """
     tol = number_between("tol", tol, 0, math.inf)
     deadline = time.monotonic() + number_between("seconds", seconds, 0, math.inf)
-    random = np.random.default_rng(whole_number("seed", seed))
+    seed = whole_number("seed", seed)
     with Precision.host().active(), np.errstate(all="ignore"):
-        search = _Search(Problem.of(family, learner), tol, deadline, random)
+        search = _Search(Problem.of(family, learner), tol, deadline, seed)
         return search.certificate(search.run())
 
 
 class _Search:
     """Every point is in an open box, or has an error of at most `settled`."""
 
-    def __init__(
-        self, problem: Problem, tol: float, deadline: float, random: np.random.Generator
-    ) -> None:
+    def __init__(self, problem: Problem, tol: float, deadline: float, seed: int) -> None:
         self.problem, self.prover = problem, Prover(problem)
-        self.tol, self.deadline, self.random = tol, deadline, random
+        self.tol, self.deadline, self.seed = tol, deadline, seed
         whole = self.prover.whole
         self.open = Boxes.whole(whole.lo, whole.hi)
         self.lower, self.best = 0.0, whole.lo
@@ -100,13 +68,10 @@ class _Search:
         return max(float(down(self.lower + self.tol)), self.lower, self.settled)
 
     def run(self) -> Stop:
-        whole, prover = self.prover.whole, self.prover
+        self._try(self._scattered(), deadline=math.inf)
         try:
-            shares = self.random.random((min(prover.batch(0), 256), prover.dim))
-            shares[: len(shares) // 4] = shares[: len(shares) // 4].round()
-            self._try(whole.lo + shares * (whole.hi - whole.lo), math.inf)
-            self.open = self._examine(self.open)
-            for _ in progress(iter(lambda: self._settle(), 0), "certifying"):
+            self.open = self._examined(self._listed(self.open))
+            for _ in progress(iter(lambda: len(self.open), 0), "certifying"):
                 if self.open.nbytes > MOST_BYTES:
                     return Stop.MEMORY
                 self._advance()
@@ -125,17 +90,6 @@ class _Search:
             boxes=self.examined,
         )
 
-    def _settle(self) -> int:
-        """Close the boxes that are low enough, and count the rest."""
-        self.open = self._without_settled(self.open)
-        return len(self.open)
-
-    def _without_settled(self, boxes: Boxes) -> Boxes:
-        if not (low := boxes.upper <= self.threshold).any():
-            return boxes
-        self.settled = max(self.settled, float(boxes.upper[low].max()))
-        return boxes[~low]
-
     def _advance(self) -> None:
         """Divide the most urgent boxes. `open` changes last, so running out of time loses none."""
         boxes, prover = self.open, self.prover
@@ -146,39 +100,61 @@ class _Search:
         order = np.argpartition(-urgency, count - 1)
         parts, stuck = boxes[order[:count]].divided(prover.whole, prover.integer)
         self.settled = max(self.settled, stuck.upper.max(initial=0))
-        while 0 < 2 * len(parts) <= min(batch, FILL):
+        while 0 < 2 * len(parts) <= min(batch, _FEWEST):
             finer, undivided = parts.divided(prover.whole, prover.integer)
             if not len(finer):
                 break
             parts = Boxes.joined([finer, undivided])
-        parts, done = parts[np.argsort(-parts.symbols, stable=True)], [boxes[order[count:]]]
-        while len(parts):
-            size = prover.batch(parts.symbols[0])
-            done.append(self._examine(parts[:size]))
-            parts = parts[size:]
-        self.open = Boxes.joined(done)
+        parts = self._examined(self._listed(parts))
+        self.open = self._unsettled(Boxes.joined([boxes[order[count:]], parts]))
 
-    def _examine(self, boxes: Boxes) -> Boxes:
-        threshold = self.threshold
-        found = self.prover.examine(boxes, threshold, self.deadline)
-        self.examined += len(boxes)
-        self.settled = max(
-            self.settled, threshold * found.cut, found.boxes.upper[found.exhausted].max(initial=0)
-        )
-        top = np.argsort(-found.boxes.upper)[: max(16, len(boxes) // 16)]
-        self._try(
-            np.vstack([found.peaks[top], boxes.lo[top] / 2 + boxes.hi[top] / 2]), self.deadline
-        )
-        return self._without_settled(found.boxes)
+    def _listed(self, boxes: Boxes) -> Boxes:
+        """With their integer coordinates enumerated, if that makes few enough boxes."""
+        whole, integer = self.prover.whole, self.prover.integer
+        while (several := (counts := boxes.combinations(integer)) > 1).any():
+            if counts.sum() > _MOST_LISTED:
+                break
+            boxes = Boxes.joined([boxes[~several], *boxes[several].divided(whole, integer)])
+        return boxes
+
+    def _examined(self, boxes: Boxes) -> Boxes:
+        """What stays open of `boxes`. Those of like cost share a batch, so little is padding."""
+        boxes, done = boxes[np.argsort(-boxes.symbols, stable=True)], [boxes[:0]]
+        points, uppers = [boxes.lo[:0]], [boxes.upper[:0]]
+        while len(boxes):
+            size, threshold = self.prover.batch(boxes.symbols[0]), self.threshold
+            batch, boxes = boxes[:size], boxes[size:]
+            found = examine(self.prover, batch, threshold, self.deadline)
+            self.examined += len(batch)
+            done.append(found.boxes)
+            exhausted = found.boxes.upper[found.exhausted].max(initial=0)
+            self.settled = max(self.settled, exhausted, threshold if found.cut else 0)
+            points += [found.peaks, batch.ball()[0]]
+            uppers += [found.boxes.upper] * 2
+        order = np.argsort(-np.concatenate(uppers), stable=True)
+        if len(order):
+            self._try(np.vstack(points)[order[: max(64, len(order) // 16)]], self.deadline)
+        return self._unsettled(Boxes.joined(done))
+
+    def _unsettled(self, boxes: Boxes) -> Boxes:
+        low = boxes.upper <= self.threshold
+        self.settled = max(self.settled, boxes.upper[low].max(initial=0))
+        return boxes[~low]
+
+    def _scattered(self) -> Floats:
+        """Random points, a quarter of them corners."""
+        whole, count = self.prover.whole, min(self.prover.batch(0), 256)
+        shares = np.random.default_rng(self.seed).random((count, self.prover.dim))
+        shares[: count // 4] = shares[: count // 4].round()
+        return whole.lo + shares * (whole.hi - whole.lo)
 
     def _try(self, points: Floats, deadline: float) -> None:
         """Raise the lower end, or the error that explains a fault at one of these points."""
         prover = self.prover
-        points = np.where(prover.integer, points.round(), points).clip(
-            prover.whole.lo, prover.whole.hi
-        )
+        points = np.where(prover.integer, points.round(), points)
+        points = points.clip(prover.whole.lo, prover.whole.hi)[: 8 * prover.batch(0)]
         least, doubtful = prover.at(points, deadline)
-        for point in points[doubtful][:4]:
+        for point in points[doubtful][:_REPLAYS]:
             confirm(self.problem, prover.pair(point))
         if least.max() > self.lower:
             self.lower, self.best = float(least.max()), points[least.argmax()]

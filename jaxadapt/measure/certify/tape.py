@@ -4,7 +4,6 @@ An array is an array of cell numbers, so reshaping and constant indexing cost no
 Operations on constants are done at once, in the same arithmetic as the rest.
 """
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +29,6 @@ def require_within(steps: int, size: int = 0) -> None:
             f"certify unrolls the family and the learner, and takes up to {MOST_STEPS:,} "
             f"operations on up to {MOST_ELEMENTS:,} values each; use worst_case instead"
         )
-
-
-class OutOfTime(Exception):
-    """The deadline passed in the middle of a batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,40 +138,6 @@ class Tape:
             self._constants = np.pad(self._constants, [(0, 0), (0, self._stored)])
         self._constants[:, start : self._stored] = span.lo.ravel(), span.hi.ravel()
         return np.asarray(~np.arange(start, self._stored).reshape(span.lo.shape))
-
-
-class Routine:
-    """The steps of a tape that `outputs` need, to be run on batches of boxes."""
-
-    def __init__(self, tape: Tape, outputs: Sequence[Cells]) -> None:
-        self.outputs = [tape.operand(cells) for cells in outputs]
-        needed = {0, *(step for output in self.outputs for step, _ in output.pieces)}
-        self.plan: list[tuple[int, Step, set[int]]] = []
-        self.width = live = sum(tape.steps[number].size for number in needed)
-        """The most values that are held at once."""
-        for number in range(len(tape.steps) - 1, 0, -1):
-            if number in needed:
-                step = tape.steps[number]
-                last_read = {n for operand in step.operands for n, _ in operand.pieces} - needed
-                needed |= last_read
-                self.plan.append((number, step, last_read))
-                live += sum(tape.steps[n].size for n in last_read)
-                self.width = max(self.width, live)
-                live -= step.size
-        self.plan.reverse()
-
-    def __call__(self, symbols: Symbols, inputs: Enclosure, deadline: float) -> list[Enclosure]:
-        results = {0: inputs}
-        for number, step, last_read in self.plan:
-            if time.monotonic() > deadline:
-                raise OutOfTime
-            if symbols.cases:
-                symbols.cases.first_cell = step.first_cell
-            operands = [operand.read(results) for operand in step.operands]
-            results[number] = step.operation(symbols, *operands, *step.settings)
-            for finished in last_read:
-                del results[finished]
-        return [output.read(results) for output in self.outputs]
 
 
 def _unless_all(columns: Indices, size: int) -> Indices | None:

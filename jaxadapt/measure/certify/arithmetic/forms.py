@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,40 +20,6 @@ def allowing(slack: Any, size: Any, roundings: Any) -> Floats:
     """
     allowed: Floats = slack * (1 + (roundings + 3) * EPS) + (size * (roundings * EPS) + TINY)
     return allowed
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """Constant weights of shape (in, out), with what every product by them needs."""
-
-    weights: Floats
-    doubt: Floats
-
-    @cached_property
-    def absolute(self) -> Floats:
-        return abs(self.weights)
-
-    @cached_property
-    def roundings(self) -> int:
-        """Adding a zero is exact, so a sparse matrix rounds less."""
-        return int(np.count_nonzero(self.absolute + self.doubt, axis=0).max()) + 1
-
-    @cached_property
-    def exact(self) -> bool:
-        return not self.doubt.any()
-
-    def times(self, values: Floats, weights: Floats) -> Floats:
-        """Each run of `in` elements on the last axis, times `weights`, as one BLAS call."""
-        inputs, outputs = weights.shape
-        product = values.reshape(-1, inputs) @ weights
-        return product.reshape(*values.shape[:-1], values.shape[-1] // inputs * outputs)
-
-    def error(self, slack: Floats, size: Floats) -> Floats:
-        """How far the product can be off, for operands within `slack` of values of this size."""
-        error = self.times(allowing(slack, size, self.roundings), self.absolute)
-        if not self.exact:
-            error += self.times(size + slack, self.doubt)
-        return allowing(error, 0.0, self.roundings)
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +46,10 @@ class Form:
         terms = self.terms[symbols]
         total: Floats = abs(terms).sum(axis=0) * (1 + (len(terms) + 1) * EPS)
         return total
+
+    def highest(self) -> Floats:
+        top: Floats = up(self.centre + (self.radius() + self.slack) * (1 + 2 * EPS))
+        return top
 
     def narrow(self, span: Interval) -> tuple[Interval, "Form"]:
         """`span` cut to this form's range, and the form with its size measured anew."""
@@ -135,14 +104,6 @@ class Form:
     def loosened(self, radius: Floats) -> "Form":
         return Form(self.centre, self.terms, (self.slack + radius) * (1 + 2 * EPS), self.size)
 
-    def __matmul__(self, matrix: Matrix) -> "Form":
-        return Form(
-            matrix.times(self.centre, matrix.weights),
-            matrix.times(self.terms, matrix.weights),
-            matrix.error(self.slack, self.size),
-            matrix.times(self.size, matrix.absolute),
-        )
-
 
 @dataclass(slots=True, eq=False)
 class Enclosure:
@@ -153,6 +114,13 @@ class Enclosure:
 
     span: Interval
     linear: Form | None = None
+
+    @classmethod
+    def coordinates(cls, boxes: Interval) -> "Enclosure":
+        """Coordinate j is its centre plus its radius times symbol j."""
+        centre, radius = boxes.ball()
+        terms = np.eye(centre.shape[1])[:, None] * radius
+        return cls(boxes, Form(centre, terms, np.zeros(centre.shape), abs(centre) + radius))
 
     @classmethod
     def joined(cls, parts: Sequence["Enclosure"]) -> "Enclosure":
@@ -179,6 +147,10 @@ class Enclosure:
     def narrowed(self) -> "Enclosure":
         """The same, with all that the form knows passed to the span."""
         return Enclosure(*self.linear.narrow(self.span)) if self.linear else self
+
+    def repeated(self, boxes: int) -> "Enclosure":
+        """With a row for each box, even if it is a constant."""
+        return self.map(lambda x: np.broadcast_to(x, (*x.shape[:-2], boxes, x.shape[-1])))
 
     def map(self, move: Callable[[Floats], Floats]) -> "Enclosure":
         return Enclosure(self.span.map(move), self.linear and self.linear.map(move))

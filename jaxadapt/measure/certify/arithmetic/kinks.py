@@ -3,8 +3,9 @@
 import numpy as np
 
 from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form, allowing
-from jaxadapt.measure.certify.arithmetic.intervals import EPS, Indices, Interval, down, up
-from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Slots, Symbols, place
+from jaxadapt.measure.certify.arithmetic.intervals import EPS, Indices, Interval
+from jaxadapt.measure.certify.arithmetic.planes import planes
+from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Slots, Symbols
 from jaxadapt.runtime.arguments import Floats
 
 _ZERO = Interval.point(0.0)
@@ -27,9 +28,9 @@ def absolute(symbols: Symbols, z: Enclosure) -> Enclosure:
 
 def maximum(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
     """max(a, b) = b + relu(a - b)."""
+    a, b = a.narrowed(), b.narrowed()
     if not (a.linear or b.linear):
         return Enclosure(a.span.maximum(b.span))
-    a, b = a.narrowed(), b.narrowed()
     kink = _Relaxation(symbols, a - b)
     blend = a.form.scaled(kink.slope) + b.form.scaled(1 - kink.slope)
     # An infinite constant has no form, and must not spoil that of the operand which beats it.
@@ -38,37 +39,7 @@ def maximum(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
     return kink.enclose(a.span.maximum(b.span), blend, np.ones(()))
 
 
-def ceiling(symbols: Symbols, form: Form, lines: dict[int, Floats] | None = None) -> Form:
-    """A form that is at least `form`, and whose largest value is usually smaller.
-
-    relu(z) >= line * z for any line in [0, 1], so a kink's symbol is at least
-    -1 + (line - slope) z / gap. Where its coefficient is negative, that replaces the bound -1.
-    `lines` gives them by block; the default is whichever of 0 and 1 leaves less area.
-    """
-    terms, centre = form.terms.copy(), form.centre.copy()
-    errors = np.zeros((len(centre), 2, centre.shape[1]))
-    for kinks in reversed(symbols.kinks):
-        if kinks.start >= len(terms):
-            continue
-        z, slope = kinks.argument, kinks.slope.T[..., None]
-        line = slope > 0.5 if lines is None else lines[kinks.start]
-        gain = np.minimum(terms[kinks.columns], 0) * ((line - slope) / kinks.gap.T[..., None])
-        gain = gain.transpose(1, 0, 2)
-        update = np.empty_like(terms[: len(z.terms)])
-        np.matmul(z.terms.transpose(1, 0, 2), gain, out=update.transpose(1, 0, 2))
-        terms[: len(update)] += update
-        centre += (z.centre[:, None] @ gain)[:, 0]
-        errors += np.stack([z.slack, z.size], axis=1) @ abs(gain)
-    size = form.size + errors[:, 1]
-    return Form(centre, terms, allowing(form.slack + errors[:, 0], size, len(terms) + 4), size)
-
-
-def highest(form: Form) -> Floats:
-    top: Floats = up(form.centre + (form.radius() + form.slack) * (1 + 2 * EPS))
-    return top
-
-
-def both_signs(form: Form) -> Form:
+def _both_signs(form: Form) -> Form:
     """The elements, then their negatives."""
     return Form(
         np.concatenate([form.centre, -form.centre], axis=-1),
@@ -118,7 +89,7 @@ class _Relaxation:
 
     def _refine(self, symbols: Symbols, slots: Slots) -> None:
         """Bound the arguments that may cross 0 again, this time through the earlier kinks."""
-        top = highest(ceiling(symbols, both_signs(self.form.map(slots.take))))
+        top = next(planes(symbols, rows := _both_signs(self.form.map(slots.take))), rows).highest()
         above, below = np.split(top, 2, axis=1)
         slots.put(self.span.hi, np.fmin(slots.take(self.span.hi), above))
         slots.put(self.span.lo, np.fmax(slots.take(self.span.lo), -below))
@@ -134,8 +105,9 @@ class _Relaxation:
         slack, slope, gap = np.zeros(gap.shape), slope.copy(), gap.copy()
 
         for earlier, new, old in _twins(symbols.kinks):
-            ratio, distance = _multiple(z, new, earlier.argument, old)
-            near = distance < gap[new] / 16
+            ratio, rest = _multiple(z, new, earlier.argument, old)
+            distance = allowing(abs(rest.centre) + rest.radius() + rest.slack, 0.0, 0)
+            near = distance < np.minimum(gap[new] / 16, 8 * rest.slack)
             new, old = (new[0][near], new[1][near]), (old[0][near], old[1][near])
             # relu(z) - slope * z scales with z, is the same for -z and 1 - slope, and is 1-Lipschitz.
             slope[new] = np.where(ratio[near] > 0, earlier.slope[old], 1 - earlier.slope[old])
@@ -170,9 +142,8 @@ def _twins(blocks: list[Kinks]) -> list[tuple[Kinks, Where, Where]]:
     ]
 
 
-def _multiple(a: Form, here: Where, b: Form, there: Where) -> tuple[Floats, Floats]:
-    """A ratio, and a bound on `|a - ratio * b|`, for the chosen elements of each."""
+def _multiple(a: Form, here: Where, b: Form, there: Where) -> tuple[Floats, Form]:
+    """A ratio, and `a - ratio * b`, for the chosen elements of each."""
     a, b = a.map(lambda x: x[..., *here]), b.map(lambda x: x[..., *there])
     ratio = np.sign((a.padded(len(b.terms)) * b.terms).sum(axis=0)) * a.size / b.size
-    rest = a + b.scaled(-ratio)
-    return ratio, allowing(abs(rest.centre) + rest.radius() + rest.slack, 0.0, 0)
+    return ratio, a + b.scaled(-ratio)

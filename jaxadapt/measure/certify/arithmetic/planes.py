@@ -1,35 +1,63 @@
-"""Upper bounds on the final result, where it pays to search for the best line under each kink."""
+"""Tighter upper bounds on a form, by substituting back through the kinks behind its symbols.
 
-from collections.abc import Iterator
+relu(z) >= line * z for any line in [0, 1], so a kink's symbol is at least
+-1 + (line - slope) z / gap. Where its coefficient is negative, that can replace the bound -1.
+Every choice of lines is sound, so they are chosen in plain floating point.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxadapt.measure.certify.arithmetic.forms import Form
-from jaxadapt.measure.certify.arithmetic.kinks import ceiling
-from jaxadapt.measure.certify.arithmetic.symbols import Symbols
+from jaxadapt.measure.certify.arithmetic.forms import Form, allowing
+from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Symbols
+from jaxadapt.runtime.arguments import Floats
 
-STEPS = (0.5, 0.25)
+_STEPS = (0.5, 0.25, 0.125)
+"""How far the lines turn in each round of descent."""
 
 
 def planes(symbols: Symbols, form: Form) -> Iterator[Form]:
-    """Forms that are each at least `form`: itself, then a few steps of descent on the lines."""
-    yield form
+    """Forms that are each at least `form`. The first is cheap, and later ones tend to be lower."""
     blocks = [kinks for kinks in symbols.kinks if kinks.start < len(form.terms)]
-    if not blocks:
-        return
-    lines = {kinks.start: (kinks.slope.T[..., None] > 0.5) * 1.0 for kinks in blocks}
-    yield (plane := ceiling(symbols, form, lines))
-    for step in STEPS:
-        # Follow the point where the plane peaks, and turn each line to the side that it lies on.
-        peak = np.sign(plane.terms)
-        for kinks in blocks:
-            z, line = kinks.argument, lines[kinks.start]
-            value = z.terms.transpose(1, 2, 0) @ peak[: len(z.terms)].transpose(1, 0, 2)
-            value = (value + z.centre[..., None]).transpose(1, 0, 2)
-            below = (line - kinks.slope.T[..., None]) * value / kinks.gap.T[..., None] - 1
-            pressed = peak[kinks.columns] < 0
-            np.copyto(peak[kinks.columns], below, where=pressed)
-            lines[kinks.start] = np.clip(
-                line + np.where(pressed & np.isfinite(value), step * np.sign(value), 0), 0, 1
-            )
-        yield (plane := ceiling(symbols, form, lines))
+    if blocks:
+        lines = [(kinks.slope.T[..., None] > 0.5) * 1.0 for kinks in blocks]  # the lesser area
+        yield (plane := _substituted(form, blocks, lines))
+        for step in _STEPS:
+            lines = _turned(plane, blocks, lines, step)
+            yield (plane := _substituted(form, blocks, lines))
+
+
+def _tilt(kinks: Kinks, line: Floats) -> Floats:
+    return (line - kinks.slope.T[..., None]) / kinks.gap.T[..., None]
+
+
+def _substituted(form: Form, blocks: Sequence[Kinks], lines: Sequence[Floats]) -> Form:
+    terms, centre = form.terms.copy(), form.centre.copy()
+    errors = np.zeros((len(centre), 2, centre.shape[1]))
+    for kinks, line in zip(blocks[::-1], lines[::-1], strict=True):
+        if not (negative := np.minimum(terms[kinks.columns], 0)).any():
+            continue
+        z, gain = kinks.argument, (negative * _tilt(kinks, line)).swapaxes(0, 1)
+        update = np.empty_like(terms[: len(z.terms)])
+        np.matmul(z.terms.swapaxes(0, 1), gain, out=update.swapaxes(0, 1))
+        terms[: len(update)] += update
+        centre += (z.centre[:, None] @ gain)[:, 0]
+        errors += np.stack([z.slack, z.size], axis=1) @ abs(gain)
+    size = form.size + errors[:, 1]
+    return Form(centre, terms, allowing(form.slack + errors[:, 0], size, len(terms) + 4), size)
+
+
+def _turned(
+    plane: Form, blocks: Sequence[Kinks], lines: Sequence[Floats], step: float
+) -> list[Floats]:
+    """Follow the point where `plane` peaks, and turn each line to the side that it lies on."""
+    peak, turned = np.sign(plane.terms), []
+    for kinks, line in zip(blocks, lines, strict=True):
+        z = kinks.argument
+        value = z.terms.transpose(1, 2, 0) @ peak[: len(z.terms)].swapaxes(0, 1)
+        value = (value + z.centre[..., None]).swapaxes(0, 1)
+        pressed = peak[kinks.columns] < 0
+        peak[kinks.columns] += pressed * _tilt(kinks, line) * value
+        turned.append(np.clip(line + pressed * np.where(value > 0, step, -step), 0, 1))
+    return turned

@@ -1,20 +1,10 @@
-"""Products and quotients of enclosures, and products by a constant matrix."""
+"""Products of enclosures."""
 
 import numpy as np
 
-from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form, Matrix, allowing
-from jaxadapt.measure.certify.arithmetic.intervals import Interval, down, up
+from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form, allowing
 from jaxadapt.measure.certify.arithmetic.symbols import Symbols
 from jaxadapt.runtime.arguments import Floats
-
-
-def transform(_: Symbols, a: Enclosure, matrix: Matrix) -> Enclosure:
-    """`a @ matrix`."""
-    centre, radius = a.span.ball()
-    middle, reach = matrix.times(centre, matrix.weights), matrix.error(radius, abs(centre))
-    return Enclosure(
-        Interval(down(middle - reach), up(middle + reach)), a.linear and a.linear @ matrix
-    )
 
 
 def multiply(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxadapt.measure.certify.arithmetic import curves, jumps, kinks, products
-from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Matrix
+from jaxadapt.measure.certify.arithmetic import curves, jumps, kinks, matrices, products
+from jaxadapt.measure.certify.arithmetic.forms import Enclosure
+from jaxadapt.measure.certify.arithmetic.intervals import Interval
 from jaxadapt.measure.certify.tape import Cells, Tape
 
 Combine = Callable[[Any, Any], Any]
@@ -51,6 +52,9 @@ class Algebra(Tape):
         return self.multiply(a, self.constant(factor))
 
     def divide(self, a: Cells, b: Cells) -> Cells:
+        reciprocal = Interval.point(1.0) / self.value(b)
+        if (reciprocal.lo == reciprocal.hi).all():
+            return self.times(a, reciprocal)
         return self.elementwise(curves.divide, a, b)
 
     def whole_power(self, a: Cells, exponent: int) -> Cells:
@@ -94,8 +98,8 @@ class Algebra(Tape):
         return self.minimum(self.maximum(a, least), most)
 
     def less(self, a: Cells, b: Cells) -> Cells:
-        if np.all(a == b):  # how `isnan` is written: 0, if there is a value
-            return self.less(self.absolute(np.broadcast_arrays(a, b)[0]), self.constant(-1.0))
+        if np.all(a == b):  # as in `isnan`: false, provided that there is a value
+            a, b = np.broadcast_arrays(a, b)[0], self.constant(-np.inf)
         result = self.elementwise(jumps.less, a, b)
         self._tests[result.tobytes()] = a, b
         return result
@@ -166,12 +170,10 @@ class Algebra(Tape):
         """The product of two matrices."""
         if (b >= 0).any() and (a < 0).all():
             return self.matmul(b.T, a.T).T
-        # A small product of constants is worth doing term by term, which keeps it exact.
-        small = (a < 0).all() and a.size * b.shape[1] <= 4096
-        if (b >= 0).any() or small or not a.size * b.size:
+        if (b >= 0).any() or not a.size * b.size:
             return self.reduce(self.add, self.multiply(a[:, :, None], b), (1,), 0)
-        matrix = Matrix(*self.value(b).ball())
-        cells = self.apply(products.transform, [a], len(a) * b.shape[1], (matrix,))
+        matrix = matrices.Matrix(*self.value(b).ball())
+        cells = self.apply(matrices.transform, [a], len(a) * b.shape[1], (matrix,))
         return cells.reshape(len(a), b.shape[1])
 
     def _same(self, a: Cells, b: Cells) -> bool:

@@ -109,7 +109,7 @@ MOVES: dict[str, Rule] = {
     "sort": indexing.sort,
     "top_k": _top,
     "select_n": _plain(Algebra.choose),
-    **dict.fromkeys(["copy", "copy_p", "stop_gradient", "name", "real"], _plain(lambda _, a: a)),
+    **dict.fromkeys(["copy", "stop_gradient", "name"], _plain(lambda _, a: a)),
     **dict.fromkeys(["device_put", "optimization_barrier"], _plain(lambda _, *a: list(a))),
 }
 """Rules that only rearrange values, so that their results need no integer wrap-around."""
@@ -144,7 +144,7 @@ RULES: dict[str, Rule] = {
     "round": _round,
     **dict.fromkeys(["lt", "lt_to"], _plain(Algebra.less)),
     **dict.fromkeys(["le", "le_to"], _plain(Algebra.at_most)),
-    **dict.fromkeys(["eq", "eq_to"], _plain(Algebra.equal)),
+    "eq": _plain(Algebra.equal),
     "gt": _plain(lambda t, a, b: t.less(b, a)),
     "ge": _plain(lambda t, a, b: t.at_most(b, a)),
     "ne": _plain(lambda t, a, b: t.opposite(t.equal(a, b))),

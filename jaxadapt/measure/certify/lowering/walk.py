@@ -12,6 +12,7 @@ from jaxadapt.measure.certify.lowering import rules
 from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.rules import NoRuleError
 from jaxadapt.measure.certify.tape import Cells
+from jaxadapt.runtime.tracing import Traced
 
 _CALLS = {
     "jit": "jaxpr",
@@ -23,14 +24,19 @@ _CALLS = {
 }
 
 
-def lower(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
-    """Record a jaxpr, open or closed, on the tape and return the cells of its results."""
+def record(t: Algebra, traced: Traced, arguments: Sequence[Cells]) -> list[Cells]:
+    """Put a traced function on the tape, and return the cells of its results."""
+    captured = [_constant(t, value) for value in traced.captured]
+    return _inline(t, traced.program.jaxpr, [*captured, *map(np.asarray, arguments)])
+
+
+def _inline(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
     jaxpr = getattr(program, "jaxpr", program)
-    captured = [constant(t, value) for value in getattr(program, "consts", ())]
+    captured = [_constant(t, value) for value in getattr(program, "consts", ())]
     cells = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*captured, *arguments], strict=True))
 
     def read(atom: Any) -> Cells:
-        return constant(t, atom.val) if isinstance(atom, Literal) else cells[atom]
+        return _constant(t, atom.val) if isinstance(atom, Literal) else cells[atom]
 
     for eqn in _needed(jaxpr):
         results = _equation(t, eqn, list(map(read, eqn.invars)))
@@ -38,7 +44,7 @@ def lower(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
     return list(map(read, jaxpr.outvars))
 
 
-def constant(t: Algebra, value: Any) -> Cells:
+def _constant(t: Algebra, value: Any) -> Cells:
     _kind(dtype := getattr(value, "dtype", np.result_type(type(value))), narrow=True)
     return t.constant(np.asarray(value, float if jnp.issubdtype(dtype, jnp.floating) else None))
 
@@ -58,7 +64,7 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
     name, params = eqn.primitive.name, eqn.params
     t.charge()
     if name in _CALLS:
-        return lower(t, params[_CALLS[name]], operands)
+        return _inline(t, params[_CALLS[name]], operands)
     if name in _CONTROL:
         return _CONTROL[name](t, operands, **params)
 
@@ -66,8 +72,10 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
         raise NoRuleError(f"`{name}`")
     kind = _kind(dtype, narrow=name in rules.MOVES)
     if name == "convert_element_type":
-        result = _convert(t, operands[0], _kind(eqn.invars[0].aval.dtype, narrow=True), kind)
+        result = _convert(t, operands[0], eqn.invars[0].aval.dtype, dtype)
     else:
+        if name == "shift_right_arithmetic" and dtype.kind == "u":
+            raise NoRuleError(f"`{name}` of unsigned integers")
         special = {"integer": rules.INTEGER_RULES, "boolean": rules.BOOLEAN_RULES}.get(kind, {})
         if not (rule := special.get(name) or rules.RULES.get(name)):
             raise NoRuleError(f"`{name}`")
@@ -87,11 +95,13 @@ def _kind(dtype: Any, narrow: bool) -> str:
     raise NoRuleError(f"values of type {dtype}")
 
 
-def _convert(t: Algebra, a: Cells, old: str, new: str) -> Cells:
-    if new == "boolean" and old != new:
+def _convert(t: Algebra, a: Cells, old: Any, new: Any) -> Cells:
+    kinds = _kind(old, narrow=True), _kind(new, narrow=False)
+    if kinds in (("float", "boolean"), ("integer", "boolean")):
         return t.opposite(t.equal(a, t.zero))
-    if (old, new) == ("float", "integer"):
-        return rules.truncate(t, a)
+    if kinds == ("float", "integer"):  # XLA saturates
+        limits = np.iinfo(new)
+        return t.clamp(t.constant(limits.min), rules.truncate(t, a), t.constant(limits.max))
     return a
 
 
@@ -101,7 +111,7 @@ def _scan(t: Algebra, operands: list[Cells], *, jaxpr: Any, length: int, **p: An
     state, inputs = operands[fixed : fixed + carried], operands[fixed + carried :]
     outputs = [np.empty((length, *aval.shape), np.intp) for aval in jaxpr.out_avals[carried:]]
     for turn in range(length)[:: -1 if p["reverse"] else 1]:
-        results = lower(t, jaxpr, [*operands[:fixed], *state, *(x[turn, ...] for x in inputs)])
+        results = _inline(t, jaxpr, [*operands[:fixed], *state, *(x[turn, ...] for x in inputs)])
         state = results[:carried]
         for stacked, result in zip(outputs, results[carried:], strict=True):
             stacked[turn] = result
@@ -111,11 +121,11 @@ def _scan(t: Algebra, operands: list[Cells], *, jaxpr: Any, length: int, **p: An
 def _while(t: Algebra, operands: list[Cells], *, cond_jaxpr: Any, body_jaxpr: Any, **p: Any) -> Any:
     tested, fixed = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
     state = operands[fixed:]
-    while not t.equals(more := lower(t, cond_jaxpr, [*operands[:tested], *state])[0], 0).all():
+    while not t.equals(more := _inline(t, cond_jaxpr, [*operands[:tested], *state])[0], 0).all():
         t.charge()
         if not t.equals(more, 1).all():
             raise NoRuleError("a `while` loop whose length depends on the task or the input")
-        state = lower(t, body_jaxpr, [*operands[tested:fixed], *state])
+        state = _inline(t, body_jaxpr, [*operands[tested:fixed], *state])
     return state
 
 
@@ -123,8 +133,8 @@ def _cond(t: Algebra, operands: list[Cells], *, branches: Any, **params: Any) ->
     which, *arguments = operands
     for number, branch in enumerate(branches):
         if t.equals(which, number):
-            return lower(t, branch, arguments)
-    results = [lower(t, branch, arguments) for branch in branches]
+            return _inline(t, branch, arguments)
+    results = [_inline(t, branch, arguments) for branch in branches]
     return [t.choose(which, *cases) for cases in zip(*results, strict=True)]
 
 

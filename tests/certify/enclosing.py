@@ -1,0 +1,110 @@
+"""Enclose a JAX function on boxes, and check the enclosure against exact values."""
+
+import math
+from fractions import Fraction
+
+import mpmath
+import numpy as np
+
+from jaxadapt.measure.certify.arithmetic.cases import Cases
+from jaxadapt.measure.certify.arithmetic.forms import Enclosure
+from jaxadapt.measure.certify.arithmetic.intervals import Interval
+from jaxadapt.measure.certify.arithmetic.planes import planes
+from jaxadapt.measure.certify.arithmetic.symbols import Symbols
+from jaxadapt.measure.certify.lowering.algebra import Algebra
+from jaxadapt.measure.certify.lowering.walk import record
+from jaxadapt.measure.certify.routine import Routine
+from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.tracing import trace
+
+mp = mpmath.mp.clone()
+mp.prec = 2400  # a sum of any two floats is exact
+rough = mpmath.mp.clone()
+rough.prec = 200
+UNDEFINED = (ZeroDivisionError, ValueError)
+
+
+def routine_of(fn, dim):
+    with Precision.host().active(), np.errstate(all="ignore"):
+        tape = Algebra(dim)
+        (cells,) = record(tape, trace(fn, np.zeros(dim)), [np.arange(dim)])
+        return Routine(tape, [cells])
+
+
+def enclose(routine, lo, hi=None, capacity=400):
+    """The enclosure on boxes, or at points, and the planes that are said to lie above it."""
+    with np.errstate(all="ignore"):
+        if hi is None:
+            symbols, inputs = Symbols(), Enclosure(Interval.point(lo))
+        else:
+            symbols = Symbols(lo.shape[1], capacity, Cases(np.empty((len(lo), 0, 3))))
+            inputs = Enclosure.coordinates(Interval(lo, hi))
+        value = routine(symbols, inputs, math.inf)[0].narrowed().repeated(len(lo))
+        above = [(1, plane) for plane in [value.form, *planes(symbols, value.form)]]
+        below = [(-1, plane) for plane in [-value.form, *planes(symbols, -value.form)]]
+        return value.span, above + below
+
+
+def random_boxes(rng, count, dim, least=-2.0, most=2.0):
+    """Wide, thin and zero-width boxes, many with an end on a round number, where kinks lie."""
+    lo = rng.uniform(least, most, (count, dim))
+    lo = np.where(rng.random(lo.shape) < 0.3, np.clip(np.round(2 * lo) / 2, least, most), lo)
+    scale = rng.choice([0, 1e-16, 1e-12, 1e-6, 1e-2, 0.2, 1, 3], (count, 1))
+    width = scale * rng.choice([0, 0.5, 1, 1], lo.shape)
+    lo = np.maximum(lo - width * rng.choice([0, 0, 0.3, 1], lo.shape), least)
+    return lo, np.minimum(lo + width, most)
+
+
+def assert_encloses(fn, exact, lo, hi, rng, samples=4, capacity=400):
+    """Check spans and planes at corners and inner points. Returns the spans on the boxes."""
+    routine = routine_of(fn, lo.shape[1])
+    span, tops = enclose(routine, lo, hi, capacity)
+    centre, radius = Interval(lo, hi).ball()
+    for turn in range(samples):
+        shares = rng.random(lo.shape)
+        points = np.where(shares < 0.5, lo, hi) if turn % 2 else lo + shares * (hi - lo)
+        points = points.clip(lo, hi)
+        thin, _ = enclose(routine, points)
+        for box, point in enumerate(points):
+            try:
+                values = np.ravel(exact([mp.mpf(x) for x in point]))
+            except UNDEFINED:
+                assert not span.defined[box].all(), f"a bound where there is no value: {point}"
+                assert not thin.defined[box].all()
+                continue
+            symbols = [
+                (mp.mpf(x) - c) / r if r else 0
+                for x, c, r in zip(point, centre[box], radius[box], strict=True)
+            ]
+            for n, value in enumerate(values):
+                for ends in span, thin:
+                    assert not (value < float(ends.lo[box, n]) or value > float(ends.hi[box, n]))
+                for sign, plane in tops if span.defined[box, n] else ():
+                    assert sign * value <= _height(plane, box, n, symbols), (point, n)
+    return span
+
+
+def _height(plane, box, n, symbols):
+    if not np.isfinite(plane.slack[box, n]):
+        return mp.inf
+    terms = plane.terms[:, box, n].tolist()
+    rest = sum(Fraction(abs(term)) for term in terms[len(symbols) :] if term)
+    known = mp.fdot(terms[: len(symbols)], symbols)
+    return (
+        known
+        + mp.mpf(rest.numerator) / rest.denominator
+        + plane.centre[box, n].item()
+        + plane.slack[box, n].item()
+    )
+
+
+def real(name):
+    """An mpmath function, to 200 bits, that has no complex or infinite values."""
+
+    def function(*arguments):
+        value = getattr(rough, name)(*map(rough.mpf, arguments))
+        if not isinstance(value, rough.mpf) or not rough.isfinite(value):
+            raise ValueError(name)
+        return mp.mpf(value)
+
+    return function
