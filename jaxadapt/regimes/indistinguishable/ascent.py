@@ -71,9 +71,8 @@ class Ascent:
         context, sound = checked_context(problem.dialogue, domain, tasks.point(pair[0]))
         queries = context.x.reshape(len(context.y), domain.dim).astype(float)
         points = jnp.vstack([queries, x])
-        values, slopes, x_slopes = jax.vmap(linearised(problem, self.smooth), (0, None))(
-            pair, points
-        )
+        inspect = linearised(problem.dialogue.answer, tasks, domain, self.smooth)
+        values, slopes, x_slopes = jax.vmap(inspect, (0, None))(pair, points)
 
         differences, jacobian = values[0] - values[1], jnp.hstack([slopes[0], -slopes[1]])
         residual, equations = differences[:-1], jacobian[:-1]
@@ -96,4 +95,5 @@ def ascend(ascent: Ascent, *batch: Any) -> Outcome:
 
 
 def _direction(slope: Any) -> Any:
-    return slope / jnp.maximum(abs(slope).max(initial=0), jnp.finfo(float).tiny)
+    steepest = abs(slope).max(initial=0)
+    return slope / jnp.where(steepest > 0, steepest, 1)

@@ -17,32 +17,31 @@ def has_gradient(problem: Problem) -> bool:
     """Whether tasks are continuous and have a derivative. A while loop or a callback has none."""
     if problem.tasks.count is not None:
         return False
+    tasks, domain = problem.tasks, problem.domain
+    inspect = linearised(problem.dialogue.answer, tasks, domain, smooth=True)
     try:
         with Precision.host().active():
-            jax.eval_shape(
-                linearised(problem, True), problem.tasks.lower, problem.domain.lower[None]
-            )
+            jax.eval_shape(inspect, tasks.lower, domain.lower[None])
     except (ValueError, NotImplementedError):
         return False
     return True
 
 
-def linearised(problem: Problem, smooth: bool) -> Callable[[Any, Any], tuple[Any, Any, Any]]:
+def linearised(answer: Callable[[Any, Any], Any], tasks: Region, domain: Region, smooth: bool) -> Callable[[Any, Any], tuple[Any, Any, Any]]:
     """(task, points) -> the values, and their slopes in the task and in the point.
 
     Arguments are rows. Slopes are per width of the box, and 0 where there is none.
     """
-    tasks, domain = problem.tasks, problem.domain
 
     def value(task: Any, x: Any) -> Any:
-        return problem.dialogue.answer(tasks.point(task), domain.point(x))
+        return answer(tasks.point(task), domain.point(x))
 
     def at_point(task: Any, x: Any) -> tuple[Any, Any, Any]:
         if not smooth:
             return value(task, x), jnp.zeros_like(task), jnp.zeros_like(x)
-        answer, slopes = jax.value_and_grad(value, (0, 1))(task, x)
+        height, slopes = jax.value_and_grad(value, (0, 1))(task, x)
         in_task, in_x = (jnp.where(jnp.isfinite(slope), slope, 0) for slope in slopes)
-        return answer, in_task * widths(tasks), in_x * widths(domain)
+        return height, in_task * widths(tasks), in_x * widths(domain)
 
     return jax.vmap(at_point, (None, 0))
 

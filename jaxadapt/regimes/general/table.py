@@ -1,0 +1,180 @@
+"""Finitely many tasks and candidate queries: the game that both general regimes are played on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxadapt.measure.grid import Grid, Indices
+from jaxadapt.measure.problem import Problem
+from jaxadapt.regimes.general.peaks import peaks
+from jaxadapt.regimes.indistinguishable.oracle import tabulate
+from jaxadapt.regimes.indistinguishable.rounding import rounding_of, saturates
+from jaxadapt.runtime.arguments import Floats
+
+MAX_TASKS = 2**14
+"""Larger families are sampled. Labels of this many tasks fit in 16 bits, which sort fast."""
+MAX_ENTRIES = 2**25
+"""The most answers that `candidates` may ask for."""
+_ENTRIES, _USUAL_ENTRIES = 2**23, 2**21
+_INPUTS = 2**14
+_SAMPLE, _CORNERS = 2**10, 16
+
+Labels = NDArray[np.int16]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Tasks run down every array. A set of them is a sorted array of indices, called members."""
+
+    tasks: Floats
+    candidates: Floats
+    """Every row that may be queried."""
+    queries: Floats
+    """One candidate for each way to divide the tasks."""
+    answers: Floats
+    labels: Labels
+    """Equal for two tasks where their answers differ by rounding at most."""
+    values: Floats
+    """At the inputs where tasks are compared, without repeated columns."""
+    rounding: float
+    all_tasks: bool
+    all_inputs: bool
+    all_queries: bool
+    exact: bool
+    """Whether equal labels may be read as equal answers."""
+
+    @classmethod
+    def of(cls, problem: Problem, candidates: Any, seed: int) -> "Table":
+        tasks, all_tasks = _tasks(problem, seed)
+        inputs = Grid.spread(problem.domain, _input_count(problem, len(tasks)), 2 * seed + 1)
+        chosen = None if candidates is None else _candidates(problem, candidates, len(tasks), seed)
+        rows = inputs.rows(0, inputs.count)
+        answers = values = tabulate(problem, tasks, rows)
+        if all_tasks and problem.domain.count is None:
+            extra = peaks(problem, tasks, rows, values, seed)
+            rows = np.vstack([rows, extra])
+            answers = values = np.hstack([values, tabulate(problem, tasks, extra)])
+        if chosen is not None:
+            rows, answers = chosen, tabulate(problem, tasks, chosen)
+            values = np.hstack([values, answers])
+        columns = _distinct_columns(answers)
+        values = values.take(columns if chosen is None else _distinct_columns(values), axis=1)
+
+        rounding = rounding_of(values)
+        labels, margins, merged = _labelled(answers.take(columns, axis=1), rounding)
+        clearest = np.argsort(-margins, kind="stable")  # these survive rounding best
+        kept = np.sort(clearest[_distinct_columns(labels.take(clearest, axis=1))])
+        return cls(
+            tasks,
+            rows,
+            rows[columns[kept]],
+            answers.take(columns[kept], axis=1),
+            labels.take(kept, axis=1),
+            values,
+            rounding,
+            all_tasks,
+            all_inputs=inputs.complete,
+            all_queries=len(np.unique(rows, axis=0)) == problem.domain.count,
+            exact=not merged and not saturates(problem),
+        )
+
+    @property
+    def everyone(self) -> Indices:
+        return np.arange(len(self.tasks))
+
+    @property
+    def every_query(self) -> Indices:
+        return np.arange(len(self.queries))
+
+    def widest(self, members: Indices) -> tuple[float, Indices]:
+        """The largest gap between two members at any input, and those two."""
+        if len(members) == 1:
+            return 0.0, members
+        values = self.values[members]
+        column = values[:, np.ptp(values, axis=0).argmax()]
+        return float(np.ptp(column)), np.unique(members[[column.argmin(), column.argmax()]])
+
+    def dividing(self, members: Indices, queries: Indices) -> Indices:
+        """Those of `queries` that the members do not all answer alike."""
+        labels = self.labels[members].take(queries, axis=1)
+        return queries[(labels != labels[0]).any(axis=0)]
+
+    def ranked(self, members: Indices, queries: Indices) -> tuple[Indices, Indices]:
+        """The dividing `queries`, most even first, and the largest part that each leaves."""
+        queries = self.dividing(members, queries)
+        if not len(queries):
+            return queries, queries
+        labels = np.sort(np.ascontiguousarray(self.labels[members].take(queries, axis=1).T))
+        begins = np.ones(labels.shape, bool)
+        begins[:, 1:] = labels[:, 1:] != labels[:, :-1]
+        starts = np.flatnonzero(begins)
+        sizes = np.diff(starts, append=labels.size)
+        firsts = np.searchsorted(starts, np.arange(len(queries)) * len(members))
+        largest = np.maximum.reduceat(sizes, firsts)
+        order = np.lexsort((np.add.reduceat(sizes**2, firsts), largest))
+        return queries[order], largest[order]
+
+    def parts(self, members: Indices, query: int) -> list[Indices]:
+        """The members grouped by their answers to `query`, the largest group first."""
+        labels = self.labels[members, query]
+        order = np.argsort(labels, kind="stable")
+        groups = np.split(members[order], np.flatnonzero(np.diff(labels[order])) + 1)
+        return sorted(groups, key=len, reverse=True)
+
+
+def _tasks(problem: Problem, seed: int) -> tuple[Floats, bool]:
+    """All tasks if their table fits, else a sample."""
+    region, count = problem.tasks, problem.tasks.count
+    whole = count and count <= MAX_TASKS and count * _input_count(problem, count) <= _ENTRIES
+    grid = Grid.spread(region, count if count and whole else _SAMPLE, 2 * seed)
+    rows = grid.rows(0, grid.count)
+    if grid.complete:
+        return rows, True
+    # Corners mark the extremes, but many of them would agree by symmetry as no other tasks do.
+    corner = ((rows == region.lower) | (rows == region.upper)).all(axis=1) & (count is None)
+    return np.unique(rows[~corner | (np.cumsum(corner) <= _CORNERS)], axis=0), False
+
+
+def _input_count(problem: Problem, tasks: int) -> int:
+    """A small domain whole; else enough to put a point between any two neighbouring tasks."""
+    if (count := problem.domain.count) is not None and count <= max(_INPUTS, _ENTRIES // tasks):
+        return count
+    return max(min(_USUAL_ENTRIES // tasks, _INPUTS), 2 * tasks)
+
+
+def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Floats:
+    grid = Grid.of("candidates", problem.domain, candidates, 2 * seed + 1)
+    if grid.count > (most := MAX_ENTRIES // max(tasks, problem.domain.dim, 32)):
+        raise ValueError(
+            f"candidates must number at most {most:,} for a table of {tasks:,} tasks, "
+            f"got {grid.count:,}"
+        )
+    return grid.rows(0, grid.count)
+
+
+def _distinct_columns(array: NDArray[Any]) -> Indices:
+    """The index of the first column of each kind."""
+    first: dict[bytes, int] = {}
+    for index, column in enumerate(np.ascontiguousarray(array.T)):
+        first.setdefault(column.tobytes(), index)
+    return np.array(list(first.values()))
+
+
+def _labelled(answers: Floats, rounding: float) -> tuple[Labels, Floats, bool]:
+    """Each answer labelled by the first task that gives it, so equal divisions look equal.
+
+    Also each column's least step between two labels, and whether unequal floats share a label.
+    """
+    columns = np.ascontiguousarray(answers.T)
+    order = np.argsort(columns, axis=1)
+    steps = np.diff(np.take_along_axis(columns, order, axis=1), axis=1, prepend=-np.inf)
+    begins = steps > rounding
+    starts = np.flatnonzero(begins)
+    firsts = np.minimum.reduceat(order.ravel(), starts).astype(np.int16)
+    labels = np.empty(columns.shape, np.int16)
+    in_order = np.repeat(firsts, np.diff(starts, append=columns.size)).reshape(columns.shape)
+    np.put_along_axis(labels, order, in_order, axis=1)
+    margins = steps.min(axis=1, where=begins, initial=np.inf)
+    return np.ascontiguousarray(labels.T), margins, bool(steps.any(where=~begins))
