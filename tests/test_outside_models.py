@@ -1,7 +1,6 @@
 """Models from Flax, Equinox and PyTorch, and functions that go wrong."""
 
 import math
-from contextlib import contextmanager
 
 import equinox as eqx
 import flax.linen as nn
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.nets.pytorch import from_torch
+from jaxadapt.nets import from_torch
 
 KEY = jax.random.key(0)
 UNIT = ja.Box(0, 1)
@@ -62,21 +61,6 @@ def in_float64(apply, weights, *arguments):
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda w: np.asarray(w, float) if eqx.is_array(w) else w, weights)
         return float(eqx.filter_jit(apply)(wide, *map(jax.device_put, arguments)))
-
-
-@contextmanager
-def compilations():
-    seen = []
-
-    def listen(event, _, **__):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def flax_predict(weights, context, x):
@@ -160,7 +144,7 @@ def test_a_models_own_arithmetic_is_widened(model, exact):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
-def test_changed_weights_give_the_new_answer_without_compiling(wrap, dtype):
+def test_changed_weights_give_the_new_answer_without_compiling(wrap, dtype, compilations):
     model = {"weights": np.array([0, 0, 2], dtype), "bias": jax.device_put(np.float32(0))}
     predict = wrap(lambda context, x: jnp.dot(model["weights"], context.x) + model["bias"])
     learner = ja.InContext([0, 0.5, 1], predict)
@@ -170,15 +154,12 @@ def test_changed_weights_give_the_new_answer_without_compiling(wrap, dtype):
         return learner(context, 0.0), ja.sweep(LINES, learner, **GRID).lower
 
     assert answers() == (2, 3)
-    with compilations() as seen:
-        model["weights"][1] = 4
-        assert answers() == (4, 5)
-        model["bias"] = jax.device_put(np.float32(3))
-        assert answers() == (7, 8)
-    assert not seen
-    with compilations() as seen:
-        jax.jit(lambda x: x + 1)(0.0)
-    assert seen
+    compilations.clear()
+    model["weights"][1] = 4
+    assert answers() == (4, 5)
+    model["bias"] = jax.device_put(np.float32(3))
+    assert answers() == (7, 8)
+    assert compilations == []
 
 
 def test_a_torch_sequential_is_copied_exactly():

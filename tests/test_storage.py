@@ -9,8 +9,7 @@ import pytest
 import safetensors.numpy
 
 import jaxadapt as ja
-from jaxadapt.nets import Transformer
-from jaxadapt.nets.transformer import TransformerPredictor
+from jaxadapt.nets import Transformer, TransformerPredictor
 
 RNG = np.random.default_rng(0)
 VERSION_1 = Path(__file__).parent / "data" / "agent_v1.safetensors"

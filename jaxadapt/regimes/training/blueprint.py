@@ -1,5 +1,6 @@
 """A learner as arrays to train, and the way back to an `InContext` or an `Agent`."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -60,12 +61,10 @@ class Blueprint:
                 mask[:, len(_varying(seen, 1, self.dim)) : -1] = False
         return Parameters(np.ones((self.openings, self.dim), bool), maps, self.predictor.masks())
 
-    def initial(self, rng: np.random.Generator, spread: float) -> Parameters:
-        """Random weights, with queries stratified over the middle `spread` of each axis."""
-        strata = rng.permuted(np.tile(np.arange(self.queries), (self.dim, 1)), axis=1).T
-        points = spread * (2 * (strata + rng.random(strata.shape)) / max(self.queries, 1) - 1)
+    def initial(self, rng: np.random.Generator, points: Any) -> Parameters:
+        """Random weights that ask, at first, near the scaled `points`."""
         _, map_masks, predictor_masks = self.masks()
-        maps, predictor = _random(rng, map_masks, 0.1), _random(rng, predictor_masks, 0.3)
+        maps, predictor = _random(rng, map_masks, 0.02), _random(rng, predictor_masks, 0.3)
         if maps:
             maps[-1][..., -1] = points[1:]
         return Parameters(points[: self.openings].astype(np.float32), maps, predictor)
@@ -152,7 +151,11 @@ def _joined(*units: Units) -> Units:
 
 
 def _clamp(family: ScaledFamily) -> ReluNet:
-    """t -> upper - (upper - lower) relu(1 - relu(t)), which maps the unit cube onto the domain."""
+    """t -> upper - width relu(1 - relu(t)): the unit cube onto the domain, and all else into it."""
     lower, upper, eye = family.domain.lower, family.domain.upper, np.eye(family.domain.dim)
+    # A width that was rounded up would reach just outside, where the family may be undefined.
+    width = upper - lower
+    outside = [math.fsum(terms) > 0 for terms in zip(width, lower, -upper, strict=True)]
+    width = np.where(outside, np.nextafter(width, 0), width)
     zeros, ones = np.zeros_like(lower), np.ones_like(lower)
-    return ReluNet.from_layers([(eye, zeros), (-eye, ones), (np.diag(lower - upper), upper)])
+    return ReluNet.from_layers([(eye, zeros), (-eye, ones), (np.diag(-width), upper)])

@@ -113,10 +113,10 @@ def _train(
     precision = Precision.choose(np.float64)
     with precision.active():
         scaled = ScaledFamily.of(family, range_rng)
-    populations = [
-        Population(family, scaled, blueprint, weights, seeds, rng)
-        for blueprint, rng in zip(blueprints, rngs, strict=False)
-    ]
+        populations = [
+            Population(family, scaled, blueprint, weights, seeds, rng)
+            for blueprint, rng in zip(blueprints, rngs, strict=False)
+        ]
 
     # Networks this small keep one core busy, so the two kinds compile and train at the same time.
     with ThreadPoolExecutor(len(populations)) as threads:
@@ -132,12 +132,12 @@ def _train(
             each(partial(Population.advance, stage=Stage.at(done)))
         fixed, *others = each(Population.best)
 
-    best = others[0] if others and _beats(family, others[0], fixed) else fixed
+    best = others[0] if others and beats(family, others[0], fixed) else fixed
     agent = best.learner.as_agent() if queries <= 1 or weights >= dim else None
     return Trained(cast(InContext, fixed.learner), agent)
 
 
-def _beats(family: Family, agent: Finalist, fixed: Finalist) -> bool:
+def beats(family: Family, agent: Finalist, fixed: Finalist) -> bool:
     """Whether `worst_case` finds the agent better. It is run only where the answer is in doubt."""
     if agent.error >= fixed.error:
         return False

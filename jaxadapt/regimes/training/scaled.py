@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.region import Region
@@ -15,7 +16,7 @@ from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.tracing import Traced, trace
 
-_RANGE_SAMPLES = 2**16
+_TELLING_TASKS, _TELLING_CANDIDATES, _SAMPLE_ENTRIES = 128, 512, 2**22
 # A query past a face of the domain keeps this share of its gradient, so that it can come back.
 _LEAK = 0.1
 
@@ -63,16 +64,37 @@ class ScaledFamily:
         x, y = Units.spanning(domain.lower, domain.upper), Units.spanning(-1.0, 1.0)
         unscaled = cls(answer, tasks, domain, x, y)
 
-        # A little past the faces and clipped back, since extreme values tend to lie on them.
-        pairs = tasks.times(domain)
-        count = min(_RANGE_SAMPLES, 64 * _RANGE_SAMPLES // pairs.dim)
-        rows = pairs.from_unit(rng.uniform(-0.05, 1.05, (count, pairs.dim)).clip(0, 1))
-        values = np.asarray(_values(unscaled, rows[:, : tasks.dim], rows[:, tasks.dim :]))
-        if not (finite := np.isfinite(values)).all():
-            task, point = plain(pairs.point(rows[np.argmin(finite)]))
-            value = values[np.argmin(finite)]
-            raise MeasurementError(f"on task {task} at x = {point}, the family's value is {value}")
+        count = unscaled._sample_size
+        values = unscaled._checked(_sample(rng, tasks, count), _sample(rng, domain, count))
         return replace(unscaled, y=Units.spanning(values.min(), values.max()))
+
+    def telling_points(self, rng: np.random.Generator, count: int) -> Floats:
+        """Scaled points, each where the tasks vary most beyond what the earlier ones explain."""
+        candidates = self._sample_size // _TELLING_TASKS
+        tasks, rows = (
+            _sample(rng, self.tasks, _TELLING_TASKS),
+            _sample(rng, self.domain, candidates),
+        )
+        values = self._checked(tasks.repeat(candidates, axis=0), np.tile(rows, (_TELLING_TASKS, 1)))
+        table = ((values - self.y.centre) * self.y.gain).reshape(_TELLING_TASKS, candidates)
+        _, order = scipy.linalg.qr(table - table.mean(axis=0), mode="r", pivoting=True)
+        return np.asarray(self.x.scaled(rows[np.resize(order, count)]), np.float64)
+
+    @property
+    def _sample_size(self) -> int:
+        """One size for every sample, so that they share their compiled code."""
+        fitting = _SAMPLE_ENTRIES // (self.tasks.dim + self.domain.dim) // _TELLING_TASKS
+        return _TELLING_TASKS * min(max(fitting, 1), _TELLING_CANDIDATES)
+
+    def _checked(self, tasks: Floats, rows: Floats) -> Floats:
+        values = np.asarray(_values(self, tasks, rows))
+        if not (finite := np.isfinite(values)).all():
+            bad = np.argmin(finite)
+            task, x = plain((self.tasks.point(tasks[bad]), self.domain.point(rows[bad])))
+            raise MeasurementError(
+                f"on task {task} at x = {x}, the family's value is {values[bad]}"
+            )
+        return values
 
     def values(self, tasks: Any, rows: Any) -> Any:
         """Each task's raw value at its own input."""
@@ -119,6 +141,11 @@ class ScaledFamily:
         """The points of the domain, in its own shape, that scaled `points` stand for."""
         rows = self.domain.nearest(self.x.raw(np.clip(points, -1, 1)))
         return np.asarray(self.domain.point(rows), np.float64)
+
+
+def _sample(rng: np.random.Generator, region: Region, count: int) -> Floats:
+    """Drawn a little past the faces and clipped back, since extreme values tend to lie on them."""
+    return region.from_unit(rng.uniform(-0.05, 1.05, (count, region.dim)).clip(0, 1))
 
 
 _values = compiled(ScaledFamily.values)

@@ -1,8 +1,8 @@
 """How training changes as it goes, and how far along it is."""
 
 import math
-import time
 from collections.abc import Iterator
+from time import monotonic
 from typing import NamedTuple
 
 ROUND = 25
@@ -37,9 +37,9 @@ class Stage(NamedTuple):
 def shares_done(rounds: int, deadline: float = math.inf) -> Iterator[float]:
     """The share of the schedule behind each round. It hurries if it would miss the deadline."""
     yield 0.0
-    start = time.monotonic()  # the first round compiled, which says nothing of the pace
+    start = monotonic()  # the first round compiled, which says nothing of the pace
     for index in range(1, rounds):
-        now = time.monotonic()
+        now = monotonic()
         if now >= deadline:
             return
         yield max(index / rounds, (now - start) / (deadline - start))
