@@ -62,8 +62,8 @@ def transformers(_: int) -> None:
 
 
 def paper_families(_: int) -> None:
-    """Each at the size of its constructed agent, and with more room."""
-    path = paper.CubicalPath(dim=1, depth=3)
+    """Each at the size of its constructed agent, or at 300 where that is no network."""
+    path = paper.CubicalPath(dim=1, depth=5)
     value = paper.PointedValue(queries=3, hard=paper.Tent(52))
     address = paper.AddressSpike(queries=3, hard=paper.Tent(52))
     cases = {
@@ -74,8 +74,7 @@ def paper_families(_: int) -> None:
     for label, (family, built) in cases.items():
         error = ja.worst_case(family, built).lower
         print(f"{label}: constructed {built}, error {error:.3g}")
-        for weights in (built.size or 54, 300):
-            report(f"  m = {weights}", family, queries=built.budget, weights=weights)
+        report("  trained", family, queries=built.budget, weights=built.size or 300)
 
 
 PARTS = {

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxadapt.runtime.arguments import Floats
 
-TASKS, INPUTS = 256, 32
-_WITNESSES = TASKS // 8
+_TASKS, _WITNESSES = 256, 32
+_INPUTS, _FEWEST_INPUTS, _INPUT_ENTRIES = 32, 8, 512  # fewer inputs for a task if each is large
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """`tasks` (seeds, TASKS, dim) and their `inputs` (seeds, TASKS, INPUTS, dim), in unit cubes."""
+    """`tasks` (seeds, tasks, dim) and their `inputs` (seeds, tasks, inputs, dim), in unit cubes."""
 
     tasks: Floats
     inputs: Floats
@@ -21,7 +21,8 @@ class Pool:
     @classmethod
     def random(cls, rng: np.random.Generator, seeds: int, task_dim: int, dim: int) -> "Pool":
         """The same uniform sample for every seed, so that their errors compare."""
-        tasks, inputs = rng.random((1, TASKS, task_dim)), rng.random((1, TASKS, INPUTS, dim))
+        count = min(_INPUTS, max(_FEWEST_INPUTS, _INPUT_ENTRIES // dim))
+        tasks, inputs = rng.random((1, _TASKS, task_dim)), rng.random((1, _TASKS, count, dim))
         return cls(tasks.repeat(seeds, axis=0), inputs.repeat(seeds, axis=0))
 
     def successor(self, rng: np.random.Generator, errors: Any) -> "Pool":
@@ -34,8 +35,9 @@ class Pool:
         x = self.inputs[seed, worst, errors[seed, worst].argmax(axis=-1)]
 
         pool.tasks[:, : 2 * _WITNESSES] = np.concatenate([tasks, _nudged(rng, tasks)], axis=1)
-        around = np.tile(x[:, :, None], (1, 2, INPUTS // 2, 1))
-        pool.inputs[:, : 2 * _WITNESSES, : INPUTS // 2] = _nudged(rng, around)
+        half = self.inputs.shape[2] // 2
+        around = np.tile(x[:, :, None], (1, 2, half, 1))
+        pool.inputs[:, : 2 * _WITNESSES, :half] = _nudged(rng, around)
         pool.inputs[:, :_WITNESSES, 0] = x
         return pool
 

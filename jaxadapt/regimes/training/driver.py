@@ -99,7 +99,7 @@ def _train(
     queries, weights, seeds = int(queries), int(weights), whole_number("seeds", seeds, 1, MAX_SEEDS)
     rounds = math.ceil(whole_number("steps", steps, 1) / ROUND)
     allowed = math.inf if seconds is None else number_between("seconds", seconds, 0, math.inf)
-    deadline = time.monotonic() + _TRAINING_SHARE * allowed
+    start = time.monotonic()
     range_rng, *rngs = np.random.default_rng(whole_number("seed", seed)).spawn(3)
 
     # A query map needs its clamp, its biases and one weight. Being continuous, it cannot be
@@ -128,9 +128,10 @@ def _train(
 
             return list(threads.map(in_precision, populations))
 
-        for done in progress(shares_done(rounds, deadline), "training", rounds):
+        shares = shares_done(rounds, start + _TRAINING_SHARE * allowed)
+        for done in progress(shares, "training", rounds):
             each(partial(Population.advance, stage=Stage.at(done)))
-        fixed, *others = each(Population.best)
+        fixed, *others = each(partial(Population.best, deadline=start + allowed))
 
     best = others[0] if others and beats(family, others[0], fixed) else fixed
     agent = best.learner.as_agent() if queries <= 1 or weights >= dim else None

@@ -1,5 +1,6 @@
 """Learners of one shape from several seeds, and what happens to them between rounds."""
 
+from time import monotonic
 from typing import Any, NamedTuple
 
 import jax
@@ -67,11 +68,13 @@ class Population:
         self.parameters = parameters._replace(opening=parameters.opening.clip(-1, 1))
         self.states = jax.tree.map(lambda _, state: optimiser.renewed(state), parameters, states)
 
-    def best(self) -> Finalist:
+    def best(self, deadline: float) -> Finalist:
         """The seed whose worst error is smallest after a last search, within the budget."""
         self.prune(1.0)
         for _ in range(_FINAL_SURVEYS):
             tasks, inputs, errors = self._survey()
+            if monotonic() > deadline:
+                break
         worst = errors.max(axis=(1, 2))
         winner, error = self.member(int(worst.argmin())), float(worst.min())
 
