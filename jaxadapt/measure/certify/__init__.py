@@ -2,5 +2,6 @@
 
 from jaxadapt.measure.certify.certificate import Certificate, Stop
 from jaxadapt.measure.certify.driver import certify
+from jaxadapt.measure.certify.lowering.rules import NoRuleError
 
-__all__ = ["Certificate", "Stop", "certify"]
+__all__ = ["Certificate", "NoRuleError", "Stop", "certify"]

@@ -28,7 +28,7 @@ class Boxes:
     blame: Floats
     """How much of the bound's looseness each edge causes."""
     undecided: Floats
-    """A case distinction that could be made: see `Cases`."""
+    """The case distinction to make next, if its cell is not -1: see `Cases`."""
     looseness: Floats
     """What it was when it last fell markedly."""
     stalls: Floats
@@ -80,14 +80,14 @@ class Boxes:
 
         # Blame is a heuristic, so a box that has long stalled also takes turns at its widest edge.
         blame = np.where(halvable, self.blame, 0)
-        patience = len(integer) + 1
-        unguided = ~(blame.sum(axis=1) > 0) | (self.stalls > 2 * patience) & (self.stalls % 2 == 1)
+        unguided = ~(blame.sum(axis=1) > 0) | (self.stalls > 2 * len(integer) + 2) & (
+            self.stalls % 2 == 1
+        )
         score = np.where(unguided[:, None], share, blame)
         score = np.where(enumerating[:, None], share * integer, score)
 
         made = (self.assumptions[..., CELL] >= 0).sum(axis=1)
         by_case = (self.undecided[:, CELL] >= 0) & (made < MOST_ASSUMPTIONS) & ~enumerating
-        by_case &= (self.stalls >= min(patience, 3)) | ~halvable.any(axis=1)
         by_edge = halvable.any(axis=1) & ~by_case
 
         edge = np.where(halvable, score, -1)[by_edge].argmax(axis=1) if by_edge.any() else []

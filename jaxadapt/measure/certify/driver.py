@@ -4,6 +4,7 @@ import math
 import time
 
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxadapt.core.bounds import UNBOUNDED, Bound, Strength
 from jaxadapt.core.family import Family
@@ -15,8 +16,10 @@ from jaxadapt.measure.certify.examination import examine
 from jaxadapt.measure.certify.prover import Prover
 from jaxadapt.measure.certify.routine import OutOfTime
 from jaxadapt.measure.problem import Problem
+from jaxadapt.measure.search import maximise
 from jaxadapt.measure.witness import confirm
 from jaxadapt.runtime.arguments import Floats, number_between, whole_number
+from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
 
@@ -24,11 +27,20 @@ MOST_BYTES = 2**28
 """The most memory that open boxes may take."""
 _FEWEST = 32
 """A batch this small costs little more than one box, so a few boxes are divided several times."""
+_HOPELESS = 32
+"""How many divisions without a bound suggest that there is none."""
+_GRACE = 0.25
+"""The first bound gets at least this many seconds, however long the tracing took."""
+_MANY_BATCHES = 512
+_FEW_DIMENSIONS = 4
+_CLIMB_SECONDS = 1.5
+"""About the least that a search for a witness takes."""
 _MOST_LISTED = 2**13
 _REPLAYS = 4
 """How many doubtful points of a batch are replayed to see whether they are faults."""
 
 
+@on_this_host()
 def certify(
     family: Family, learner: Learner, *, tol: float = 1e-4, seconds: float = 60.0, seed: int = 0
 ) -> Certificate:
@@ -60,7 +72,8 @@ class _Search:
         whole = self.prover.whole
         self.open = Boxes.whole(whole.lo, whole.hi)
         self.lower, self.best = 0.0, whole.lo
-        self.settled, self.examined = 0.0, 0
+        self.settled, self.examined, self.batches = 0.0, 0, 0
+        self.started, self.climbed = time.monotonic(), False
 
     @property
     def threshold(self) -> float:
@@ -69,14 +82,19 @@ class _Search:
 
     def run(self) -> Stop:
         self._try(self._scattered(), deadline=math.inf)
+        self.deadline = max(self.deadline, time.monotonic() + _GRACE)
         try:
             self.open = self._examined(self._listed(self.open))
             for _ in progress(iter(lambda: len(self.open), 0), "certifying"):
                 if self.open.nbytes > MOST_BYTES:
                     return Stop.MEMORY
                 self._advance()
+                if len(self.open) and self._dragging():
+                    self._climb()
         except OutOfTime:
             return Stop.TIME
+        if self.settled == math.inf:  # this ends the run at once, whatever the witness
+            self._climb()
         return Stop.TOLERANCE if self.settled - self.lower <= self.tol else Stop.RESOLUTION
 
     def certificate(self, stopped: Stop) -> Certificate:
@@ -97,6 +115,8 @@ class _Search:
         count = min(max(2 * batch, len(boxes) // 32), len(boxes))
         # Among boxes without a bound go depth first, to learn soon if none can be had.
         urgency = np.where(boxes.upper < np.inf, boxes.upper, 1e300 * (1 + boxes.stalls))
+        if urgency.max() > 1e300 * _HOPELESS:
+            count = min(count, _FEWEST // 8)
         order = np.argpartition(-urgency, count - 1)
         parts, stuck = boxes[order[:count]].divided(prover.whole, prover.integer)
         self.settled = max(self.settled, stuck.upper.max(initial=0))
@@ -125,7 +145,7 @@ class _Search:
             size, threshold = self.prover.batch(boxes.symbols[0]), self.threshold
             batch, boxes = boxes[:size], boxes[size:]
             found = examine(self.prover, batch, threshold, self.deadline)
-            self.examined += len(batch)
+            self.examined, self.batches = self.examined + len(batch), self.batches + 1
             done.append(found.boxes)
             exhausted = found.boxes.upper[found.exhausted].max(initial=0)
             self.settled = max(self.settled, exhausted, threshold if found.cut else 0)
@@ -140,6 +160,29 @@ class _Search:
         low = boxes.upper <= self.threshold
         self.settled = max(self.settled, boxes.upper[low].max(initial=0))
         return boxes[~low]
+
+    def _dragging(self) -> bool:
+        """Whether the run is long, and has too many dimensions for boxes to find a good witness."""
+        spent, left = time.monotonic() - self.started, self.deadline - time.monotonic()
+        long = self.batches > _MANY_BATCHES or spent > left / 3
+        return long and np.count_nonzero(~self.prover.integer) > _FEW_DIMENSIONS
+
+    def _climb(self) -> None:
+        """Try what the search of `worst_case` finds, once, if there is time to compile and run it."""
+        problem, prover = self.problem, self.prover
+        seconds = _CLIMB_SECONDS + len(prover.routine.plan) / 100 + problem.work / 2**15
+        if self.climbed or time.monotonic() + seconds > self.deadline:
+            return
+        rows, _ = maximise(
+            Partial(Problem.error, problem),
+            problem.pairs,
+            seed=self.seed,
+            starts=prover.pair(self.best)[None],
+            work=problem.work,
+            precision=Precision.host(),
+        )
+        self._try(rows[:, prover.free], deadline=math.inf)
+        self.open, self.climbed = self._unsettled(self.open), True
 
     def _scattered(self) -> Floats:
         """Random points, a quarter of them corners."""

@@ -1,13 +1,13 @@
 """From enclosures on boxes to their bounds, the parts worth keeping, and where to divide them."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
-from jaxadapt.measure.certify.arithmetic.cases import CELL
 from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form
 from jaxadapt.measure.certify.arithmetic.intervals import Interval, Mask, down, up
-from jaxadapt.measure.certify.arithmetic.planes import planes
+from jaxadapt.measure.certify.arithmetic.planes import given, planes
 from jaxadapt.measure.certify.arithmetic.symbols import Symbols
 from jaxadapt.measure.certify.boxes import Boxes
 from jaxadapt.measure.certify.prover import Prover
@@ -16,6 +16,9 @@ from jaxadapt.runtime.arguments import Floats
 _SLOPE_BLAME = 0.1
 """An edge's own slope loosens nothing, so it counts for little in the choice of edge."""
 _MARKED_FALL = 0.75
+_PATIENCE = 3
+"""After this many divisions without such a fall, halving edges is taken not to help."""
+_FEW_CASES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,23 +65,23 @@ def examine(prover: Prover, boxes: Boxes, threshold: float, deadline: float) -> 
     plane = best.map(lambda x: x[..., np.arange(len(boxes)), urgency.argmax(axis=1)])
     slopes = plane.padded(prover.dim).T
     peaks = np.select([slopes > 0, slopes < 0], [boxes.hi, boxes.lo], boxes.ball()[0])
-    exhausted = finite & (plane.radius() <= plane.slack) & (plane.slack < np.inf)
-    exhausted &= (symbols.cases.undecided[:, CELL] < 0) & (not symbols.crowded)
-    narrowed = replace(
-        boxes, lo=kept.lo, hi=kept.hi, upper=upper, undecided=symbols.cases.undecided
-    )
     shrinkage = (kept.hi - kept.lo) / (boxes.hi - boxes.lo)
-    return Examination(
-        _advised(narrowed, symbols, plane, finite, shrinkage), cut.any(), peaks, exhausted
+    boxes = _advised(
+        replace(boxes, lo=kept.lo, hi=kept.hi, upper=upper), symbols, plane, finite, shrinkage
     )
+    exhausted = finite & (plane.radius() <= plane.slack) & (plane.slack < np.inf)
+    exhausted &= (boxes.stalls >= _PATIENCE) & (symbols.cases.doubt == 0) & (not symbols.crowded)
+    exhausted &= (boxes.assumptions < 0).all(axis=(1, 2))  # else no point may come near the bound
+    return Examination(boxes, cut.any(), peaks, exhausted)
 
 
 def _tightened(
     symbols: Symbols, goals: Form, limits: Floats, boxes: Boxes
 ) -> tuple[Form, Interval]:
     """The lowest plane over each goal, and the part of the box where every plane tops the limit."""
+    assert symbols.cases
     best, needed = goals, _reaching(goals, limits, boxes)
-    for plane in planes(symbols, goals):
+    for plane in chain(planes(symbols, goals), given(symbols.cases.conditions, goals)):
         best = plane.where(plane.highest() < best.highest(), best)
         reaching = _reaching(plane, limits, boxes)
         needed = needed.meet(reaching.lo, reaching.hi)
@@ -111,10 +114,15 @@ def _advised(boxes: Boxes, symbols: Symbols, plane: Form, finite: Mask, shrinkag
     looseness = np.where(finite, weights[symbols.inputs :].sum(axis=0) + plane.slack, np.inf)
     weights[: symbols.inputs] *= _SLOPE_BLAME
     fell = looseness < _MARKED_FALL * boxes.looseness
+    stalls = np.where(fell, 0, boxes.stalls + 1)
+    assert symbols.cases
+    by_case = (symbols.cases.doubt <= _FEW_CASES) | (stalls >= _PATIENCE)
+    by_case |= ~(np.nextafter(boxes.lo, np.inf) < boxes.hi).any(axis=1)
     return replace(
         boxes,
+        undecided=np.where(by_case[:, None], symbols.cases.undecided, -1),
         blame=np.nan_to_num(symbols.blame(weights).T * shrinkage, posinf=0) * finite[:, None],
         looseness=np.where(fell, looseness, boxes.looseness),
-        stalls=np.where(fell, 0, boxes.stalls + 1),
+        stalls=stalls,
         symbols=symbols.used(len(boxes)),
     )

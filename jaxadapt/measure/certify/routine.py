@@ -20,7 +20,7 @@ class Routine:
         self.outputs = [tape.operand(cells) for cells in outputs]
         needed = {0, *(step for output in self.outputs for step, _ in output.pieces)}
         self.plan: list[tuple[int, Step, set[int]]] = []
-        self.width = live = sum(tape.steps[number].size for number in needed)
+        self.width = live = 1 + sum(tape.steps[number].size for number in needed)
         """The most values that are held at once."""
         for number in range(len(tape.steps) - 1, 0, -1):
             if number in needed:

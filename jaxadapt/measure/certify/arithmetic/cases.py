@@ -19,6 +19,8 @@ class Cases:
         """Where the operation now running puts its results."""
         self.undecided = np.full((len(assumptions), 3), -1.0)
         """Each box's first cell that may hold several whole numbers, and their range."""
+        self.doubt = np.zeros(len(assumptions))
+        """How many case distinctions would decide all such cells."""
         self.impossible = np.zeros(len(assumptions), bool)
         self.conditions: list[tuple[Mask, Form]] = []
         """Forms of one element that the assumptions make non-negative in the marked boxes."""
@@ -45,6 +47,7 @@ class Cases:
             hi[at] = np.where(here, np.clip(hi[at], least, most), hi[at])
 
         several = (lo < hi) & (hi - lo < 2.0**52)
+        self.doubt += np.log2(np.where(several, hi - lo + 1, 1)).sum(axis=1)
         at = boxes, several.argmax(axis=1)
         new = several[at] & (self.undecided[:, CELL] < 0)
         self.undecided[new] = np.stack([self.first_cell + at[1], lo[at], hi[at]], axis=1)[new]

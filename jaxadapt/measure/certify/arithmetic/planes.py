@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxadapt.measure.certify.arithmetic.forms import Form, allowing
+from jaxadapt.measure.certify.arithmetic.intervals import Mask
 from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Symbols
 from jaxadapt.runtime.arguments import Floats
 
@@ -26,6 +27,18 @@ def planes(symbols: Symbols, form: Form) -> Iterator[Form]:
         for step in _STEPS:
             lines = _turned(plane, blocks, lines, step)
             yield (plane := _substituted(form, blocks, lines))
+
+
+def given(conditions: Sequence[tuple[Mask, Form]], form: Form) -> Iterator[Form]:
+    """Forms that are at least `form` wherever each condition's form is non-negative.
+
+    Any positive multiple of one can be added; the one chosen leaves the least slope.
+    """
+    for assumed, condition in conditions:
+        terms = condition.padded(len(form.terms))
+        factor = -(terms * form.terms).sum(axis=0) / (terms * terms).sum(axis=0)
+        if (helps := assumed[:, None] & (factor > 0) & (condition.slack < np.inf)).any():
+            yield (form := (form + condition.scaled(factor)).where(helps, form))
 
 
 def _tilt(kinks: Kinks, line: Floats) -> Floats:
