@@ -50,7 +50,7 @@ def test_a_replay_by_hand_gives_the_reported_error():
 def test_ties_and_tiles_do_not_change_the_answer(monkeypatch):
     plateau = ja.Family(lambda t, x: jnp.minimum(t + x, 1.5) * (t < 1), UNIT, UNIT)
     before = ja.sweep(plateau, SILENT, 300, 700).witness
-    monkeypatch.setitem(tiles._TILE_PAIRS, "cpu", 64)
+    monkeypatch.setattr(tiles, "_CPU_TILE", 256)
     monkeypatch.setattr(tiles, "_TILES_IN_A_CALL", 16)
     after = ja.sweep(plateau, SILENT, 300, 700).witness
     assert (before.task, before.x) == (after.task, after.x)

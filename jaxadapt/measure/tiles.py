@@ -13,11 +13,11 @@ from jaxadapt.measure.kernels import Kernel, kernel_for
 from jaxadapt.measure.problem import Problem, checked_context
 from jaxadapt.runtime.tracing import Traced
 
-_TILE_PAIRS = {"cpu": 2**14}
-"""Pairs in a tile, by platform: a CPU wants its cache, an accelerator its many threads."""
-_ACCELERATOR_TILE_PAIRS = 2**22
-_WIDEST_UNSHRUNK = 16
-"""A kernel that holds more numbers than this for a pair gets a tile that much smaller."""
+_CPU_TILE = 2**14
+"""Numbers in a tile's widest array. A CPU wants them in cache, an accelerator wants many."""
+_ACCELERATOR_TILE = 2**24
+_FEWEST_PAIRS = 256
+"""Matrix products need this many, so a wide kernel gets them unless it is very wide."""
 _TILES_IN_A_CALL = 256
 _NUMBERS_IN_A_CALL = 2**20
 
@@ -52,15 +52,15 @@ class Tiling:
     def of(cls, kernels: Kernels, tasks: int, inputs: int, platform: str) -> "Tiling":
         """Sizes are powers of two, so that grids of about one size share their compiled code."""
         footprint = max(kernels.prediction.footprint, kernels.target.footprint)
-        pairs = _TILE_PAIRS.get(platform, _ACCELERATOR_TILE_PAIRS)
-        pairs = max(pairs // _power_of_two(-(-footprint // _WIDEST_UNSHRUNK)), 1)
+        width = _power_of_two(footprint)
+        pairs = (_CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE) // width
+        pairs = max(pairs, min(_FEWEST_PAIRS, _ACCELERATOR_TILE // 4 // width), 1)
+        # Few inputs and many tasks: a narrow slab of inputs leaves most gadgets idle.
         most_tasks = max(pairs // min(_power_of_two(inputs), 32), min(pairs, 32))
         tile_tasks = 1 if tasks < 8 else min(_power_of_two(tasks), most_tasks, 2**12)
-        tile_inputs = min(pairs // tile_tasks, max(pairs // 8, 1), _power_of_two(inputs))
-        numbers = tile_inputs * max(kernels.domain.dim, 1)
-        return cls(
-            tile_tasks, tile_inputs, min(max(_NUMBERS_IN_A_CALL // numbers, 1), _TILES_IN_A_CALL)
-        )
+        tile_inputs = min(pairs // tile_tasks, max(pairs // 8, 256), _power_of_two(inputs))
+        tiles = _NUMBERS_IN_A_CALL // (tile_inputs * max(kernels.domain.dim, 1))
+        return cls(tile_tasks, tile_inputs, min(max(tiles, 1), _TILES_IN_A_CALL))
 
 
 def worst_inputs(
@@ -76,18 +76,22 @@ def worst_inputs(
     of_contexts, of_tasks = kernels.prediction.per_task(contexts), kernels.target.per_task(points)
     shape = (input_tiles.shape[1], tasks)
 
-    def visit(tile: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        largest, where = state
+    def errors_on(tile: Any) -> Any:
         inputs = kernels.domain.point(input_tiles[tile])
         predicted = kernels.prediction.per_pair(of_contexts, inputs)
         errors = abs(predicted - kernels.target.per_pair(of_tasks, inputs))
-        errors = jnp.broadcast_to(jnp.where(errors == errors, errors, jnp.inf), shape)
-        # Reducing once at the end, not in every tile, keeps this loop purely elementwise.
-        errors = jax.lax.optimization_barrier(errors)
+        return jnp.broadcast_to(jnp.where(errors == errors, errors, jnp.inf), shape)
+
+    def recorded(tile: Any, errors: Any, largest: Any, where: Any) -> tuple[Any, Any]:
+        """Elementwise; reducing once at the end is much cheaper than in every tile."""
         return jnp.maximum(errors, largest), jnp.where(errors > largest, tile, where)
 
-    start = jnp.full(shape, -1.0), jnp.zeros(shape, jnp.int32)
-    largest, where = jax.lax.fori_loop(jnp.int32(0), filled, visit, start)
+    def visit(tile: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        # Errors are recorded a step late. Otherwise XLA computes them once for each of their uses.
+        return errors_on(tile), *recorded(tile - 1, *state)
+
+    start = jnp.full(shape, -1.0), jnp.full(shape, -1.0), jnp.zeros(shape, jnp.int32)
+    largest, where = recorded(filled - 1, *jax.lax.fori_loop(jnp.int32(0), filled, visit, start))
     worst = largest.max(axis=0)
     index = where * shape[0] + jnp.arange(shape[0], dtype=jnp.int32)[:, None]
     first = jnp.where(largest == worst, index, jnp.iinfo(jnp.int32).max).min(axis=0)

@@ -38,17 +38,16 @@ class Program:
         """The names of all the operations in it."""
         return _primitives(self.jaxpr)
 
-    def footprint(self, varying: int) -> int:
-        """The size of the largest value that depends on the last `varying` arguments."""
-        _, late = _partition(self.jaxpr, varying)
-        return _largest_value(late)
+    def footprint(self, *groups: slice) -> int:
+        """The size of the largest value that depends on each of these groups of arguments."""
+        affected = [_affected(self.jaxpr, group) for group in groups]
+        eqns = self.jaxpr.eqns
+        return _largest_value([e for e in eqns if all(_writes(e, values) for values in affected)])
 
-    def outputs_that_vary(self, varying: int) -> list[bool]:
-        """Which results depend on the last `varying` arguments."""
-        _, late = _partition(self.jaxpr, varying)
-        arguments = self.jaxpr.invars[len(self.jaxpr.invars) - varying :]
-        tainted = {*arguments, *(var for eqn in late for var in eqn.outvars)}
-        return [isinstance(atom, Var) and atom in tainted for atom in self.jaxpr.outvars]
+    def outputs_that_vary(self, group: slice) -> list[bool]:
+        """Which results depend on this group of arguments."""
+        affected = _affected(self.jaxpr, group)
+        return [isinstance(atom, Var) and atom in affected for atom in self.jaxpr.outvars]
 
     def split(self, varying: int) -> tuple["Program", "Program"]:
         """The part that does not need the last `varying` arguments, and the rest.
@@ -56,8 +55,10 @@ class Program:
         The first takes the other arguments. The second takes its results, then the varying ones.
         """
         jaxpr = self.jaxpr
-        early, late = _partition(jaxpr, varying)
         cut = len(jaxpr.invars) - varying
+        affected = _affected(jaxpr, slice(cut, None))
+        early = [eqn for eqn in jaxpr.eqns if eqn.outvars and not _writes(eqn, affected)]
+        late = [eqn for eqn in jaxpr.eqns if not eqn.outvars or _writes(eqn, affected)]
         known = {*jaxpr.invars[:cut], *(var for eqn in early for var in eqn.outvars)}
         read = [*(atom for eqn in late for atom in eqn.invars), *jaxpr.outvars]
         handed = list(dict.fromkeys(a for a in read if isinstance(a, Var) and a in known))
@@ -67,17 +68,17 @@ class Program:
         )
 
 
-def _partition(jaxpr: Jaxpr, varying: int) -> tuple[list[Any], list[Any]]:
-    """The equations that do not depend on the last `varying` arguments, and those that do."""
-    tainted = set(jaxpr.invars[len(jaxpr.invars) - varying :])
-    early, late = [], []
+def _affected(jaxpr: Jaxpr, arguments: slice) -> set[Var]:
+    """These arguments and every value that depends on them."""
+    affected = set(jaxpr.invars[arguments])
     for eqn in jaxpr.eqns:
-        if any(isinstance(atom, Var) and atom in tainted for atom in eqn.invars):
-            tainted.update(eqn.outvars)
-            late.append(eqn)
-        else:
-            early.append(eqn)
-    return early, late
+        if any(isinstance(atom, Var) and atom in affected for atom in eqn.invars):
+            affected.update(eqn.outvars)
+    return affected
+
+
+def _writes(eqn: Any, values: set[Var]) -> bool:
+    return not values.isdisjoint(eqn.outvars)
 
 
 def _primitives(jaxpr: Jaxpr) -> set[str]:

@@ -41,3 +41,9 @@ class Affine:
             read = values[term] if self.columns is None else values[self.columns[:, term]]
             result += self.weights[:, term, None] * read
         return result
+
+    def on_rows(self, values: jax.Array) -> jax.Array:
+        """Map `(batch, in)` to `(batch, out)`, the faster way round for a matrix product."""
+        if self.columns is None and values.shape[1] > 2:
+            return jnp.matmul(values, self.weights.T) + jnp.asarray(self.bias)
+        return self(values.T).T

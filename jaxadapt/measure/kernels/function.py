@@ -8,6 +8,9 @@ import jax.numpy as jnp
 
 from jaxadapt.runtime.programs import Program
 
+_SHARED_BY = 256
+"""About how many pairs of a tile share what depends only on the task, or only on the input."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -19,13 +22,16 @@ class FunctionKernel:
 
     @property
     def footprint(self) -> int:
-        return self.program.footprint(varying=1)
+        task, x = slice(len(self.captured), -1), slice(-1, None)
+        alone = max(self.program.footprint(task), self.program.footprint(x))
+        return max(self.program.footprint(task, x), alone // _SHARED_BY)
 
     def per_task(self, stacked: Any) -> Any:
         leaves = jax.tree.leaves(stacked)
         early, late = self.program.split(varying=1)
         # What depends on neither argument, such as a model's weights, is not copied for each task.
-        axes = [-1 if varies else None for varies in early.outputs_that_vary(len(leaves))]
+        varying = early.outputs_that_vary(slice(len(self.captured), None))
+        axes = [-1 if varies else None for varies in varying]
 
         def prepare(*task: Any) -> list[Any]:
             return early(*self.captured, *task)

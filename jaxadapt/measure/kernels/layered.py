@@ -35,12 +35,12 @@ class LayeredKernel:
     def per_pair(self, shared: tuple[int, Taps], inputs: jax.Array) -> jax.Array:
         tasks, context_taps = shared
         input_taps = self.input_side.of_inputs(inputs)
-        values = jnp.zeros((0, len(inputs), tasks))
+        values = jnp.zeros((len(inputs), tasks, 0))
         for layer, of_task, of_input in zip(self.mixed, context_taps, input_taps, strict=True):
-            before = rectify(values).reshape(len(values), len(inputs) * tasks)
-            values = layer(before).reshape(len(layer.bias), len(inputs), tasks)
+            before = rectify(values).reshape(len(inputs) * tasks, values.shape[-1])
+            values = layer.on_rows(before).reshape(len(inputs), tasks, len(layer.bias))
             if of_task is not None:
-                values += of_task[:, None, :]
+                values += of_task.T
             if of_input is not None:
-                values += of_input[:, :, None]
-        return values[0]
+                values += of_input.T[:, None]
+        return values[..., 0]
