@@ -4,6 +4,7 @@ Tasks always range over a box. A constraint is stated by mapping the box onto th
 sorting gives ordered values, summing gives bounded slopes, and shrinking gives a ball.
 """
 
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,8 +46,8 @@ def ramps(slope: float = 16) -> Family:
 
     At slope 16, four fixed queries err by 1/2 and four adaptive ones by 1/32.
     """
-    if not 0 < slope < np.inf:
-        raise ValueError(f"slope must be a positive number, got {slope}")
+    if not (isinstance(slope, Real) and 0 < float(slope) < np.inf):
+        raise ValueError(f"slope must be a positive number, got {slope!r}")
     return Family(lambda a, x: jnp.clip(slope * (x - a) + 0.5, 0, 1), Box(0, 1), Box(0, 1))
 
 

@@ -28,6 +28,10 @@ MAX_BUDGETS = 4096
 _GRACE = 0.25
 """The seconds that each greedy plan gets even after the deadline."""
 _COINCIDENCES = 32
+_CONSTANT_SLACK = 1.05
+"""A sample's extremes are this ragged, so a constant that comes as near is the better guess."""
+_RESOLVED = 0.1
+"""A gap below this share of the family's range may owe much to the spacing of the sample."""
 
 
 def general_findings(
@@ -87,7 +91,9 @@ class _Games:
                 if entrant is None or standing.best is not plan:
                     plan = standing.best
                     learner, predict = build(self.family, self.table, plan)
-                    entrant = Entrant(name, learner, self._upper(plan.gap, learner, predict, deadline))
+                    entrant = Entrant(
+                        name, learner, self._upper(plan.gap, learner, predict, deadline)
+                    )
                 findings[budget].entrants.append(entrant)
 
     def _lower(self, gap: float, budget: int) -> Bound:
@@ -98,7 +104,9 @@ class _Games:
         why = f"an exhaustive search over {queries} queries, on {tasks} tasks"
         return Bound(gap / 2, Strength.NUMERICAL if sure else Strength.ESTIMATED, why)
 
-    def _upper(self, gap: float, learner: Learner, predict: Midrange, deadline: float) -> Bound | None:
+    def _upper(
+        self, gap: float, learner: Learner, predict: Midrange, deadline: float
+    ) -> Bound | None:
         """The plan's error, if the table settles it and the learner does follow the plan."""
         table = self.table
         identifies = len(predict.walk.leaves) == len(table.tasks)
@@ -119,11 +127,10 @@ def _add_estimates(
 ) -> None:
     """What a sample cannot give: learners for the tasks between, and witnesses where it ran out."""
     family, table, smooth = games.family, games.table, has_gradient(problem)
-    fit = Fit(family, table.tasks, smooth)
-    placer = Placer(problem, table.candidates, smooth, anywhere)
+    placer = Placer(problem, table, smooth, anywhere)
+    fit = Fit(family, table.tasks[:0] if placer.affine else table.tasks, smooth)
     estimator = Estimator(family, problem, placer, fit, seed)
-    # A wrong guess at a jump costs the whole jump, and ignoring the answers only half of it.
-    blind = Entrant("the midrange of all tasks", design_learner(family, table, games.blind)[0])
+    blind = _blind(family, table, games.blind)
 
     for index, (budget, found) in enumerate(findings.items()):
         found.entrants.append(blind)
@@ -131,7 +138,7 @@ def _add_estimates(
             continue
         share = _part_of(deadline, 1 / (len(findings) - index))
         design = games.designs.standings.get(budget)
-        if design is None or not design.best.gap:
+        if design is None or design.lower <= _RESOLVED * games.blind.gap:
             known = [table.queries[list(design.best.queries)]] if design else []
             more = estimator.findings(budget, known, _part_of(share, 0.8))
             found.lemmas.extend(more.lemmas)
@@ -141,6 +148,14 @@ def _add_estimates(
         room = lower.get("A_G", 0) < 0.9 * lower.get("IC_G", 0)
         if smooth and room and budget > 1 and not (tree and tree.lower):
             found.entrants.append(estimator.explorer(budget, share))
+
+
+def _blind(family: Family, table: Table, design: Design) -> Entrant:
+    """A wrong guess at a jump costs the whole jump, and ignoring the answers only half of it."""
+    if np.ptp(table.values) > _CONSTANT_SLACK * design.gap:
+        return Entrant("the midrange of all tasks", design_learner(family, table, design)[0])
+    middle = table.values.min() / 2 + table.values.max() / 2
+    return Entrant("a constant", InContext([], lambda context, x: middle))
 
 
 def _part_of(deadline: float, share: float) -> float:

@@ -14,6 +14,8 @@ from jaxadapt.runtime.arguments import Floats
 
 _NEIGHBOURS = 7
 _STEPS = 10
+_STRIDE = 0.5
+"""The longest step, as a share of the box's width."""
 _FITS = 1e-6
 """A residual below this share of the answers counts as none."""
 
@@ -28,6 +30,7 @@ class Fit:
 
     family: Family
     sample: Floats
+    """Empty where the centre is start enough."""
     smooth: bool
 
     def __call__(self, context: Context, x: Any) -> Any:
@@ -42,29 +45,31 @@ class Fit:
         def misfit(row: Any) -> Any:
             return jnp.square(inspect(row, points)[0] - context.y).sum()
 
-        def step(unclipped: Any, _: None) -> tuple[Any, None]:
-            values, slopes, _ = inspect(jnp.clip(unclipped, tasks.lower, tasks.upper), points)
-            free = (tasks.lower <= unclipped) & (unclipped <= tasks.upper)
-            change = least_step(jax.lax.stop_gradient(slopes), free, values - context.y)
-            return unclipped - widths(tasks) * change, None
+        def step(unclipped: Any, _: None) -> tuple[Any, tuple[Any, Any]]:
+            row = jnp.clip(unclipped, tasks.lower, tasks.upper)
+            values, slopes, _ = inspect(row, points)
+            residual = values - context.y
+            change = least_step(jax.lax.stop_gradient(slopes), row == unclipped, residual)
+            change /= jax.lax.stop_gradient(jnp.maximum(abs(change).max(initial=0) / _STRIDE, 1))
+            return unclipped - widths(tasks) * change, (row, jnp.square(residual).sum())
 
-        def fitted(row: Any) -> Any:
-            return jnp.clip(jax.lax.scan(step, row, length=_STEPS)[0], tasks.lower, tasks.upper)
+        def path(row: Any) -> Any:
+            return jax.lax.scan(step, row, length=_STEPS if self.smooth else 1)[1]
 
-        sample = jnp.asarray(self.sample)
-        rows = jnp.vstack([centre(tasks), sample[smallest(jax.vmap(misfit)(sample), _NEIGHBOURS)]])
-        if self.smooth:  # the nearest task stays in the running, in case every fit diverges
-            rows = jnp.vstack([jax.vmap(fitted)(rows), rows[1]])
-        misfits = jax.vmap(misfit)(rows)
-        fits = misfits[0] <= _FITS**2 * jnp.square(context.y).sum()
-        return rows[jnp.where(fits, 0, misfits.argmin())]
+        starts = jnp.asarray(centre(tasks))[None]
+        if len(sample := jnp.asarray(self.sample)):
+            starts = jnp.vstack([starts, sample[_smallest(jax.vmap(misfit)(sample), _NEIGHBOURS)]])
+        rows, misfits = jax.vmap(path)(starts)
+        central = misfits[0].min() <= _FITS**2 * jnp.square(context.y).sum()
+        start = jnp.where(central, 0, misfits.min(axis=1).argmin())
+        return rows[start, misfits[start].argmin()]
 
 
 def centre(tasks: Region) -> Floats:
     return tasks.nearest(tasks.lower / 2 + tasks.upper / 2)
 
 
-def smallest(values: Any, count: int) -> Any:
+def _smallest(values: Any, count: int) -> Any:
     """The indices of the `count` smallest values. For a few, this beats sorting them all."""
 
     def take(values: Any, _: None) -> tuple[Any, Any]:

@@ -6,6 +6,7 @@ A gap is the largest distance between two tasks left with one context. The error
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -47,7 +48,7 @@ class Solver(Protocol[FoundPlan]):
 
 @dataclass(eq=False)
 class Standing(Generic[PlanType]):
-    """What is known at one budget: no plan leaves less than `lower`, and `best` is the best found."""
+    """At one budget, no plan leaves less than `lower`, and `best` is the best found."""
 
     lower: float
     best: PlanType
@@ -71,8 +72,7 @@ class Contest(Generic[PlanType]):
 
     def _share(self) -> None:
         """A plan serves every larger budget, and a refutation every smaller one."""
-        rising = list(self.standings.values())
-        neighbours = list(zip(rising, rising[1:], strict=False))
+        neighbours = list(pairwise(self.standings.values()))
         for smaller, larger in neighbours:
             larger.best = min(smaller.best, larger.best, key=lambda plan: plan.gap)
         for smaller, larger in reversed(neighbours):
@@ -80,7 +80,7 @@ class Contest(Generic[PlanType]):
 
 
 def narrow_all(contests: Sequence["Contest[Plan]"], table: Table, deadline: float) -> None:
-    """Give each open bracket a slice of time in turn, and longer slices while they do not suffice."""
+    """Give each open bracket a slice of time in turn. Slices grow while they run out."""
     allowed = _FIRST_SLICE
     for turn in progress(range(_MAX_TURNS), "general regimes"):
         timed_out = False

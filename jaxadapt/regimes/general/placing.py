@@ -2,20 +2,25 @@
 
 import itertools
 import time
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from jaxadapt.core.region import Region
 from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.general.fitting import centre
+from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.indistinguishable.newton import linearised
-from jaxadapt.regimes.indistinguishable.oracle import tiles
+from jaxadapt.regimes.indistinguishable.oracle import tabulate, tiles
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.devices import map_calls
 from jaxadapt.runtime.precision import Precision
 
 _POOL = 256
+_DRAWS, _KEPT_DRAWS = 32, 3
+_TINY = np.finfo(float).tiny
 _RANK = 1e-9
 """A query whose slope is this close to the span of the others adds nothing."""
 
@@ -26,24 +31,53 @@ class Placer:
     There the least-norm fit errs at x by the 1-norm of the slopes that the queries do not explain.
     """
 
-    def __init__(self, problem: Problem, candidates: Floats, smooth: bool, anywhere: bool) -> None:
-        """Unless queries may go `anywhere`, they are among `candidates`."""
-        self.problem, self.smooth, self.anywhere = problem, smooth, anywhere
-        spaced = np.linspace(0, len(candidates) - 1, min(_POOL, len(candidates)))
-        self.pool = np.unique(candidates[[*spaced.astype(int), min(1, len(candidates) - 1)]], axis=0)
+    def __init__(self, problem: Problem, table: Table, smooth: bool, anywhere: bool) -> None:
+        """Unless queries may go `anywhere`, they are among the table's candidates."""
+        self.problem, self.sample, self.smooth, self.anywhere = (
+            problem,
+            table.tasks,
+            smooth,
+            anywhere,
+        )
+        candidates = table.candidates
+        if len(candidates) > _POOL:  # a grid starts with its corners
+            spaced = np.linspace(2, len(candidates) - 1, _POOL - 2).astype(int)
+            candidates = candidates[[0, 1, *spaced]]
+        self.pool = np.unique(candidates, axis=0)
+        self.values = tabulate(problem, self.sample, self.pool)
         self.slopes = self._slopes(self.pool)
 
     def designs(self, budget: int, seed: int, deadline: float) -> list[Floats]:
         """Sets of queries, the most promising first."""
         if budget >= len(self.pool):
             return [self.pool]
-        scattered = self.pool[np.random.default_rng(seed).permutation(len(self.pool))[:budget]]
+        rng = np.random.default_rng(seed)
+        draws = (rng.choice(len(self.pool), budget, replace=False) for _ in range(_DRAWS))
+        scattered = sorted(draws, key=lambda draw: self._confusion(self.values[:, draw]))
         even = _even_grids(self.problem.domain, budget) if self.anywhere else []
-        if not self.smooth:
-            return [*even[:1], scattered]
-        starts = sorted([*even, self._greedy(budget)], key=self._error)
-        found = [self._exchanged(starts[0], deadline), starts[0], *even[:1], scattered]
+        found = [*even, *(self.pool[draw] for draw in scattered[:_KEPT_DRAWS])]
+        found.sort(key=lambda d: self._confusion(tabulate(self.problem, self.sample, d)))
+        if self.smooth:
+            start = min([*even, self._greedy(budget)], key=self._error)
+            placed = [self._exchanged(start, deadline), start]
+            found = [*placed, *found] if self.affine else [found[0], *placed, *found]
         return list({design.tobytes(): design for design in found}.values())
+
+    @cached_property
+    def affine(self) -> bool:
+        """Whether the linear approximation is exact on the sample."""
+        tasks = self.problem.tasks
+        if not self.smooth:
+            return False
+        offsets = (self.sample - self.sample[0]) / np.maximum(tasks.upper - tasks.lower, _TINY)
+        residual = self.values - self.values[0] - offsets @ self.slopes.T
+        return bool(abs(residual).max() <= _RANK * np.ptp(self.values))
+
+    def _confusion(self, answers: Floats) -> float:
+        """How far sampled tasks are from the one with the nearest answers, stressing the worst."""
+        nearest = KDTree(answers).query(answers, k=2)[1]
+        gaps = abs(self.values[nearest[:, 0]] - self.values[nearest[:, 1]]).max(axis=1)
+        return float(np.linalg.norm(gaps, 8))
 
     def _greedy(self, budget: int) -> Floats:
         """Ask where the least is known, again and again."""

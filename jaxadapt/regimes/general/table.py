@@ -59,13 +59,13 @@ class Table:
         if chosen is not None:
             rows, answers = chosen, tabulate(problem, tasks, chosen)
             values = np.hstack([values, answers])
-        columns = _distinct_columns(answers)
-        values = values.take(columns if chosen is None else _distinct_columns(values), axis=1)
+        columns = distinct_columns(answers)
+        values = values.take(columns if chosen is None else distinct_columns(values), axis=1)
 
         rounding = rounding_of(values)
         labels, margins, merged = _labelled(answers.take(columns, axis=1), rounding)
         clearest = np.argsort(-margins, kind="stable")  # these survive rounding best
-        kept = np.sort(clearest[_distinct_columns(labels.take(clearest, axis=1))])
+        kept = np.sort(clearest[distinct_columns(labels.take(clearest, axis=1))])
         return cls(
             tasks,
             rows,
@@ -154,7 +154,7 @@ def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Flo
     return grid.rows(0, grid.count)
 
 
-def _distinct_columns(array: NDArray[Any]) -> Indices:
+def distinct_columns(array: NDArray[Any]) -> Indices:
     """The index of the first column of each kind."""
     first: dict[bytes, int] = {}
     for index, column in enumerate(np.ascontiguousarray(array.T)):

@@ -43,8 +43,12 @@ class TreeSolver:
                 ranked = self.table.ranked(node.members, queries)[0]
                 if len(ranked):
                     node.query, grew = ranked[0], True
-                    node.children = [Node(part) for part in self.table.parts(node.members, ranked[0])]
-                leaves += [(leaf, ranked) for leaf in node.children or [node] if len(leaf.members) > 1]
+                    node.children = [
+                        Node(part) for part in self.table.parts(node.members, ranked[0])
+                    ]
+                leaves += [
+                    (leaf, ranked) for leaf in node.children or [node] if len(leaf.members) > 1
+                ]
             if not grew:
                 break
             gap = max((self._widest(leaf.members)[0] for leaf, _ in leaves), default=0.0)
@@ -80,7 +84,7 @@ class TreeSolver:
     def _branch(
         self, members: Indices, queries: Indices, budget: int, gap: float, deadline: float
     ) -> Tree | Refutation:
-        """Try each query. One that fails takes with it all that leave its refutation's core whole."""
+        """Try each query. One that fails rules out all that leave its refutation's core whole."""
         require_time(deadline)
         table, (width, pair) = self.table, self._widest(members)
         if not len(table.dividing(pair, queries)):

@@ -39,7 +39,7 @@ class Ragged:
 class Walk:
     """One row for each node, and a query map when called. A leaf is its own only child.
 
-    An answer goes to the child whose answers are nearest, so rounding and unlisted tasks find a leaf.
+    An answer goes to the nearest child, so rounded answers and unlisted tasks find a leaf too.
     """
 
     points: Any

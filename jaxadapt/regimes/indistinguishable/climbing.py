@@ -39,9 +39,10 @@ def climb(
     seed: int,
     *,
     around: Floats | None = None,
+    enough: float = math.inf,
     deadline: float = math.inf,
 ) -> Outcome:
-    """The best trials found from `starts`, best first.
+    """The best trials found from `starts`, best first. It stops early at a gap of `enough`.
 
     With a task's row as `around`, the queries must be fixed, and both tasks answer as it does.
     """
@@ -64,7 +65,7 @@ def climb(
         found, anchors = _pick(found, order), anchors[order]
         records.append(found.gap[0])
         late = round_number == _MAX_ROUNDS or time.monotonic() > deadline
-        if late or _stalled(records, scale) or ascent.trials.count == 1:
+        if late or found.gap[0] >= enough or _stalled(records, scale) or ascent.trials.count == 1:
             break
         if round_number % _LIFETIME == 0:  # the gap is often convex, with many local maxima
             reborn = members >= size // 4

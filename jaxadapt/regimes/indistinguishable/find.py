@@ -1,6 +1,5 @@
 """The order in which two-task witnesses are sought."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -44,14 +43,12 @@ def indistinguishable(family: Family, learner: Learner, *, seed: int = 0) -> Two
     return searched(problem, seed, hints=np.stack([trial, np.concatenate([second, first, x])]))
 
 
-def searched(
-    problem: Problem, seed: int, *, hints: Floats | None = None, deadline: float = math.inf
-) -> TwoTasks:
+def searched(problem: Problem, seed: int, *, hints: Floats | None = None) -> TwoTasks:
     """The widest pair that grouping and then climbing find."""
     grouped = widest_pairs(problem, seed)
     starts = grouped.trials if hints is None else np.vstack([hints, grouped.trials])
     if not grouped.exhaustive:
-        return strongest(problem, climb(problem, starts, seed, deadline=deadline))
+        return strongest(problem, climb(problem, starts, seed))
     replays = (Replay.of(problem, trial, slack=_SLACK) for trial in starts)
     agreeing = [replay for replay in replays if replay.contexts_agree and replay.half_gap]
     best = max(

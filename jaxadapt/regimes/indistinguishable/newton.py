@@ -27,7 +27,9 @@ def has_gradient(problem: Problem) -> bool:
     return True
 
 
-def linearised(answer: Callable[[Any, Any], Any], tasks: Region, domain: Region, smooth: bool) -> Callable[[Any, Any], tuple[Any, Any, Any]]:
+def linearised(
+    answer: Callable[[Any, Any], Any], tasks: Region, domain: Region, smooth: bool
+) -> Callable[[Any, Any], tuple[Any, Any, Any]]:
     """(task, points) -> the values, and their slopes in the task and in the point.
 
     Arguments are rows. Slopes are per width of the box, and 0 where there is none.
