@@ -1,10 +1,5 @@
 """The paper's upper bounds, proved by `certify` on instances small enough to take a second."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import jax.numpy as jnp
-
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import InContext, Learner
 from jaxadapt.core.spaces import Box
@@ -29,13 +24,7 @@ def certify_path_agent(family: CubicalPath, tol: float = 1e-9) -> Certificate:
 def certify_for_every_hard(family: PointedValue, learner: Learner, tol: float) -> Certificate:
     """Theorem 4.2(iv): the error of `learner` when the moving hat may have any height in [0, 1].
 
-    Those tasks include `family`'s whatever its hard function is, so the upper end holds for all of
+    Those tasks include those of every `HardFunction`, so the upper end holds for all of
     them at once, and no box has to resolve a fold. The lower end need not hold for `family`.
     """
-
-    def sum_of_hats(task: Mapping[str, Any], x: Any) -> Any:
-        heights = jnp.append(task["address"], task["s"])
-        return family.hats.value(heights, task["address"], task["height"], x)
-
-    freed = Family(sum_of_hats, {**family.tasks, "height": Box(0, 1)}, family.domain)
-    return certify(freed, learner, tol=tol)
+    return certify(family.relaxed(), learner, tol=tol)

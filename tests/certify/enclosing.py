@@ -78,7 +78,8 @@ def assert_encloses(fn, exact, lo, hi, rng, samples=4, capacity=400):
             ]
             for n, value in enumerate(values):
                 for ends in span, thin:
-                    assert not (value < float(ends.lo[box, n]) or value > float(ends.hi[box, n]))
+                    assert not value < float(ends.lo[box, n])
+                    assert not value > float(ends.hi[box, n])
                 for sign, plane in tops if span.defined[box, n] else ():
                     assert sign * value <= _height(plane, box, n, symbols), (point, n)
     return span

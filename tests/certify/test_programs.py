@@ -1,6 +1,7 @@
 """Whole random programs and networks against mpmath, from enclosures up to the cuts of a box."""
 
 import math
+from itertools import pairwise
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,8 +62,7 @@ def random_program(rng, dim, length):
 
 def random_network(rng, widths):
     layers = [
-        (rng.normal(size=(out, into)), rng.normal(size=out) / 2)
-        for into, out in zip(widths, widths[1:], strict=False)
+        (rng.normal(size=(out, into)), rng.normal(size=out) / 2) for into, out in pairwise(widths)
     ]
 
     def exact(values):

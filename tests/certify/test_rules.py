@@ -32,25 +32,14 @@ def same(formula):
     return formula, formula
 
 
-SMOOTH = [
-    "exp",
-    "log",
-    "expm1",
-    "log1p",
-    "sqrt",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "sinh",
-    "cosh",
-    "atan",
-]
+def namesakes(name):
+    return (lambda v: getattr(jnp, name)(v[0])), (lambda v: real(name)(v[0]))
+
+
+SMOOTH = ["exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tan", "atan"]
+SMOOTH += ["sinh", "cosh", "tanh"]
 REAL = {
-    **{
-        name: (lambda v, f=getattr(jnp, name): f(v[0]), lambda v, f=real(name): f(v[0]))
-        for name in SMOOTH
-    },
+    **{name: namesakes(name) for name in SMOOTH},
     "erf": (lambda v: lax.erf(v[0]), lambda v: real("erf")(v[0])),
     "erfc": (lambda v: lax.erfc(v[0]), lambda v: real("erfc")(v[0])),
     "cbrt": (lambda v: jnp.cbrt(v[0]), lambda v: mp.sign(v[0]) * real("cbrt")(abs(v[0]))),
@@ -152,7 +141,7 @@ def with_indices(formula):
 EXACT = {
     "layout": lambda m, i: jnp.concatenate([m.T[::-1], jnp.tile(m[:, ::2], (1, 1))]).ravel(),
     "reshape": lambda m, i: lax.reshape(m, (3, 1, 2), dimensions=(1, 0)).squeeze(),
-    "stack": lambda m, i: jnp.stack(jnp.split(m, 3, axis=1) + [m[:, :1]], axis=1),
+    "stack": lambda m, i: jnp.stack([*jnp.split(m, 3, axis=1), m[:, :1]], axis=1),
     "unstack": lambda m, i: jnp.unstack(m, axis=1)[2] + jnp.arange(2),
     "pad": lambda m, i: lax.pad(m, 7.0, [(1, -1, 1), (-1, 2, 0)]),
     "roll": lambda m, i: jnp.roll(m, i[0], axis=1),
@@ -209,7 +198,7 @@ def test_rule_agrees_with_jax_where_floats_are_exact(name):
     expected = evaluate(jax.vmap(fn), points).reshape(len(points), -1)
     routine = routine_of(fn, 6)
     at_points, _ = enclose(routine, points)
-    assert (at_points.lo <= expected).all() and (expected <= at_points.hi).all()
+    assert ((at_points.lo <= expected) & (expected <= at_points.hi)).all()
     assert (at_points.hi - at_points.lo).max() < 1e-11
 
     reach = rng.choice([0, 0, 0, 0.1, 1], (2, *points.shape))

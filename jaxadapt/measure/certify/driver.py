@@ -165,16 +165,16 @@ class _Search:
         """Whether the run is long, and has too many dimensions for boxes to find a good witness."""
         spent, left = time.monotonic() - self.started, self.deadline - time.monotonic()
         long = self.batches > _MANY_BATCHES or spent > left / 3
-        return long and np.count_nonzero(~self.prover.integer) > _FEW_DIMENSIONS
+        return long and int((~self.prover.integer).sum()) > _FEW_DIMENSIONS
 
     def _climb(self) -> None:
-        """Try what the search of `worst_case` finds, once, if there is time to compile and run it."""
+        """Try what the search of `worst_case` finds, once, if there is time for it."""
         problem, prover = self.problem, self.prover
         seconds = _CLIMB_SECONDS + len(prover.routine.plan) / 100 + problem.work / 2**15
         if self.climbed or time.monotonic() + seconds > self.deadline:
             return
         rows, _ = maximise(
-            Partial(Problem.error, problem),
+            Partial(Problem.error, problem),  # type: ignore[no-untyped-call]
             problem.pairs,
             seed=self.seed,
             starts=prover.pair(self.best)[None],

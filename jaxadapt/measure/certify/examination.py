@@ -72,7 +72,7 @@ def examine(prover: Prover, boxes: Boxes, threshold: float, deadline: float) -> 
     exhausted = finite & (plane.radius() <= plane.slack) & (plane.slack < np.inf)
     exhausted &= (boxes.stalls >= _PATIENCE) & (symbols.cases.doubt == 0) & (not symbols.crowded)
     exhausted &= (boxes.assumptions < 0).all(axis=(1, 2))  # else no point may come near the bound
-    return Examination(boxes, cut.any(), peaks, exhausted)
+    return Examination(boxes, bool(cut.any()), peaks, exhausted)
 
 
 def _tightened(

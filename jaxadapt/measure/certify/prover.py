@@ -89,7 +89,7 @@ class Prover:
             value.narrowed().repeated(len(inputs.span.lo))
             for value in self.routine(symbols, inputs, deadline)
         )
-        return Outcome(error, excess, (everything.span.magnitude < np.inf).all(axis=1))
+        return Outcome(error, excess, np.asarray(everything.span.magnitude.max(axis=1) < np.inf))
 
 
 def _outcomes(problem: Problem, task: Any, x: Any) -> tuple[Any, Any, Any]:

@@ -120,7 +120,7 @@ class Tape:
 
     def operand(self, cells: Cells) -> Operand:
         cells = np.ravel(cells)
-        owners = np.searchsorted(self._starts[: len(self.steps)], cells, side="right") - 1
+        owners: Any = np.searchsorted(self._starts[: len(self.steps)], cells, side="right") - 1
         pieces = []
         for owner in np.unique(owners[owners >= 0]):
             step = self.steps[owner]

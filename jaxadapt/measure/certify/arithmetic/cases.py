@@ -1,4 +1,4 @@
-"""Case distinctions. No box around a jump is small enough, so the search takes each side in turn."""
+"""Case distinctions. No box around a jump is small enough, so each side is taken in turn."""
 
 import numpy as np
 

@@ -50,7 +50,8 @@ class Curve:
         centre, radius = offset.where(sloped, span).ball()
         form = z.linear.scaled(np.where(sloped, slope, 0))
         if (mean := np.where(sloped, mean, 0)).any():
-            parabola, rest = product(symbols, *(z.linear + Form.of(-end) for end in ends))
+            after_start, after_end = (z.linear + Form.of(-end) for end in ends)
+            parabola, rest = product(symbols, after_start, after_end)
             form += parabola.scaled(mean)
             radius = allowing(radius + rest * abs(mean), 0.0, 1)
         flat = Form.of(Interval.point(np.zeros(centre.shape)))

@@ -97,7 +97,7 @@ class Interval:
     def __sub__(self, other: "Interval | float") -> "Interval":
         return self + -_interval(other)
 
-    def __mul__(self, other: "Interval | float") -> "Interval":
+    def __mul__(self, other: "Interval | Floats | float") -> "Interval":
         a, b = corners(self, _interval(other))
         product = a * b
         return around(product, _exact_product(a, b, product))
@@ -129,7 +129,7 @@ def around(values: Floats, exact: Mask, error: float = EPS) -> Interval:
     return Interval((values - margin).min(axis=(0, 1)), (values + margin).max(axis=(0, 1)))
 
 
-def _interval(value: Interval | float) -> Interval:
+def _interval(value: Interval | Floats | float) -> Interval:
     return value if isinstance(value, Interval) else Interval.point(value)
 
 

@@ -20,7 +20,8 @@ def less(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
     excess = (b - a).narrowed()
     surely = (a.span.hi < b.span.lo) | (excess.span.lo > 0)
     never = (a.span.lo >= b.span.hi) | (excess.span.hi <= 0)
-    span = Interval(surely * 1.0, 1.0 - never).only(a.span.defined & b.span.defined)
+    span = Interval(surely.astype(float), (~never).astype(float))
+    span = span.only(a.span.defined & b.span.defined)
     # Under an assumption, 1 means that the excess is at least 0, and 0 that it is at most 0.
     return _step(symbols, span, excess, reach=(1, 0))
 

@@ -109,7 +109,7 @@ class _Relaxation:
             distance = allowing(abs(rest.centre) + rest.radius() + rest.slack, 0.0, 0)
             near = distance < np.minimum(gap[new] / 16, 8 * rest.slack)
             new, old = (new[0][near], new[1][near]), (old[0][near], old[1][near])
-            # relu(z) - slope * z scales with z, is the same for -z and 1 - slope, and is 1-Lipschitz.
+            # relu(z) - slope * z scales with z, is 1-Lipschitz, and equals that of -z, 1 - slope.
             slope[new] = np.where(ratio[near] > 0, earlier.slope[old], 1 - earlier.slope[old])
             gap[new] = abs(ratio[near]) * earlier.gap[old]
             slack[new], columns[new] = distance[near], earlier.start + old[1]

@@ -22,7 +22,7 @@ def planes(symbols: Symbols, form: Form) -> Iterator[Form]:
     """Forms that are each at least `form`. The first is cheap, and later ones tend to be lower."""
     blocks = [kinks for kinks in symbols.kinks if kinks.start < len(form.terms)]
     if blocks:
-        lines = [(kinks.slope.T[..., None] > 0.5) * 1.0 for kinks in blocks]  # the lesser area
+        lines = [kinks.slope.T[..., None].round() for kinks in blocks]  # the lesser area
         yield (plane := _substituted(form, blocks, lines))
         for step in _STEPS:
             lines = _turned(plane, blocks, lines, step)

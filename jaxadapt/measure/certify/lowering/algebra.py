@@ -132,7 +132,8 @@ class Algebra(Tape):
             if self._same(test[0], no) and self._same(test[1], yes):
                 return self.maximum(yes, no)
         taken = self.equals(which, 1)
-        result, unknown = np.where(taken, yes, no), ~(taken | self.equals(which, 0))
+        result: Cells = np.where(taken, yes, no)
+        unknown = ~(taken | self.equals(which, 0))
         result[unknown] = self.elementwise(jumps.select, which[unknown], no[unknown], yes[unknown])
         return result
 

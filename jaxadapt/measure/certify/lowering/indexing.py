@@ -114,7 +114,7 @@ def first_largest(t: Algebra, a: Cells, axis: int) -> Cells:
 def _windows(
     ndim: int, indices: Cells, shape: Sequence[int], *numbers: Sequence[int]
 ) -> tuple[dict[int, Cells], Any]:
-    """For each element that a gather reads or a scatter writes: its window's start, and its offset."""
+    """For each element gathered or scattered, its window's start and its offset in the window."""
     windows, dropped, indexed, operand_batches, index_batches = numbers
     grid = np.indices(shape, np.intp)
     entry = [grid[axis] for axis in range(len(shape)) if axis not in windows]

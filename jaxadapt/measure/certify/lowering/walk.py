@@ -66,9 +66,10 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
     if name in _CALLS:
         return _inline(t, params[_CALLS[name]], operands)
     if name in _CONTROL:
-        return _CONTROL[name](t, operands, **params)
+        return list(_CONTROL[name](t, operands, **params))
 
-    if not hasattr(dtype := getattr(eqn.outvars[0].aval, "dtype", None), "kind"):
+    dtype: Any = getattr(eqn.outvars[0].aval, "dtype", None)
+    if not hasattr(dtype, "kind"):  # a random key, say
         raise NoRuleError(f"`{name}`")
     kind = _kind(dtype, narrow=name in rules.MOVES)
     if name == "convert_element_type":
