@@ -3,6 +3,7 @@
 import typer
 
 from jaxadapt.cli.compare import compare
+from jaxadapt.cli.study import replay, run
 from jaxadapt.cli.verify import verify
 
 app = typer.Typer(
@@ -11,5 +12,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (verify, compare):
+for command in (verify, compare, run, replay):
     app.command()(command)

@@ -1,6 +1,7 @@
 """Many independent calls of one compiled function, on every core and device there is."""
 
 import os
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.hosts import require_same
 from jaxadapt.runtime.precision import Precision
 
 _MAX_THREADS = 32
@@ -22,6 +24,11 @@ _ONE_AT_A_TIME = {
 }
 """Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
 A user's callback need not be safe in threads."""
+_KEY = jax.dtypes.prng_key
+_ADVICE = (
+    "Make a RandomTable or a learner trained against the clock in one process and load it in the "
+    "others, or measure within jaxadapt.on_this_host()."
+)
 
 
 def map_calls(
@@ -85,26 +92,47 @@ def _sharded(
     precision: Precision,
     mesh: Mesh,
 ) -> Iterator[Any]:
-    def placed(tree: Any, spec: PartitionSpec) -> Any:
-        def place(leaf: Any) -> Any:
-            array = np.asarray(leaf)
-            sharding = NamedSharding(mesh, spec)
-            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    """Each device gets one whole call, so no result depends on how many devices there are."""
 
-        return jax.tree.map(place, tree)
+    def results(spread: Any, count: int) -> Iterator[Any]:
+        leaves, structure = jax.tree.flatten(jax.device_get(spread))
+        return (structure.unflatten(leaf[index] for leaf in leaves) for index in range(count))
 
-    with precision.active():
-        shared = placed(shared, PartitionSpec())
+    replicas, running = None, None
     while batch := list(islice(calls, mesh.size)):
         padded = batch + batch[-1:] * (mesh.size - len(batch))
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+        if running:  # the host has made this batch while the devices ran the last
+            yield from results(*running)
+        elif mesh.is_multi_process:
+            require_same("families, learners or settings", _checksum((shared, stacked)), _ADVICE)
         with precision.active():
-            spread = _on_each_device(function, mesh)(
-                shared, placed(stacked, PartitionSpec("calls"))
-            )
-            leaves, structure = jax.tree.flatten(jax.device_get(spread))
-        for index in range(len(batch)):
-            yield structure.unflatten(leaf[index] for leaf in leaves)
+            if not running:
+                replicas = _placed(shared, NamedSharding(mesh, PartitionSpec()))
+            arguments = _placed(stacked, NamedSharding(mesh, PartitionSpec("calls")))
+            spread = _on_each_device(function, mesh)(replicas, arguments)
+        if mesh.is_multi_process:
+            jax.block_until_ready(spread)  # a caller may stop early, and must leave none behind
+        running = spread, len(batch)
+    if running:
+        yield from results(*running)
+
+
+def _placed(tree: Any, sharding: NamedSharding) -> Any:
+    def place(leaf: Any) -> Any:
+        array = leaf if hasattr(leaf, "shape") else np.asarray(leaf)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(place, tree)
+
+
+def _checksum(tree: Any) -> int:
+    total = 0
+    for leaf in jax.tree.leaves(tree):
+        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, _KEY)
+        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        total = zlib.crc32(array.tobytes(), zlib.crc32(str(array.shape).encode(), total))
+    return total
 
 
 _on_one_device = cache(compiled)
@@ -112,11 +140,16 @@ _on_one_device = cache(compiled)
 
 @cache
 def _on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+    whole, split = PartitionSpec(), PartitionSpec("calls")
+
     def one_call(shared: Any, arguments: Any) -> Any:
         results = function(shared, *jax.tree.map(lambda leaf: leaf[0], arguments))
-        return jax.lax.all_gather(results, "calls")
+        if mesh.is_multi_process:
+            return jax.lax.all_gather(results, "calls")
+        # One host reads its devices directly, so they never wait for each other.
+        return jax.tree.map(lambda leaf: leaf[None], results)
 
-    specs = PartitionSpec(), PartitionSpec("calls")
+    out = whole if mesh.is_multi_process else split
     return compiled(
-        jax.shard_map(one_call, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+        jax.shard_map(one_call, mesh=mesh, in_specs=(whole, split), out_specs=out, check_vma=False)
     )

@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from numpy.typing import DTypeLike
 
+from jaxadapt.runtime.hosts import spans_hosts
+
 
 class PrecisionError(ValueError):
     """The working precision cannot represent what it was asked to compute."""
@@ -49,8 +51,10 @@ class Precision:
     def devices(self) -> list[Any]:
         """All devices of its kind, on every host, unless the user has set a default device."""
         chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-        pinned = chosen is not None and not isinstance(chosen, str)
-        return [self.device] if pinned else jax.devices(self.device.platform)
+        if chosen is not None and not isinstance(chosen, str):
+            return [self.device]
+        listed = jax.devices if spans_hosts() else jax.local_devices
+        return list(listed(backend=self.device.platform))
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -1,0 +1,88 @@
+"""Families and learners from their settings."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from jaxadapt import storage
+from jaxadapt.core.family import Family
+from jaxadapt.core.learners import Learner, require_learner
+from jaxadapt.paper.hard import RandomTable
+from jaxadapt.runtime.hosts import on_all
+from jaxadapt.study.catalogue import Settings, is_checkpoint, takes_family
+from jaxadapt.study.kept import Kept
+from jaxadapt.study.plan import named
+from jaxadapt.study.sources import Sources, digest
+
+
+def made(place: str, table: Settings, sources: Sources, family: Family | None = None) -> Any:
+    """The object that a table describes."""
+    if "use" not in table:
+        return sources.folder / table["file"]
+    if place == "learner" and is_checkpoint(table["use"]):
+        target = storage.load(sources.folder / table["use"])
+        sources.require_unchanged(table["use"])
+        return require_learner(table["use"], target)
+    target, is_factory = named(place, table, sources)
+    if not is_factory:
+        return target
+    arguments = {
+        key: made(f"{place}.{key}", value, sources) if isinstance(value, dict) else deepcopy(value)
+        for key, value in table.items()
+        if key != "use"
+    }
+    if family is not None and takes_family(target):
+        arguments["family"] = family
+    result = target(**arguments)
+    for value in table.values():
+        if isinstance(value, dict) and "use" not in value:
+            sources.require_unchanged(value["file"])
+    if not isinstance(result, {"family": Family, "learner": Learner}.get(place, object)):
+        raise TypeError(f"{table['use']} must return a {place}, got {result!r}")
+    return result
+
+
+class Workshop:
+    """Builds what runs need, and remembers the last of each kind for the next run."""
+
+    def __init__(self, sources: Sources, kept: Kept) -> None:
+        self.sources, self.kept = sources, kept
+        self._last: dict[str, tuple[str, Any, list[str]]] = {}
+
+    def build(self, settings: Settings) -> tuple[Family, Learner | None, list[str]]:
+        """The family and the learner of a run, and the kept files that they came from."""
+        key = self._key(settings["family"])
+        family, files = self._remembered("family", key, lambda: self._family(settings, key))
+        if (table := settings.get("learner")) is None:
+            return family, None, files
+        key = self._key(table, key, [self.kept.digests[name] for name in files])
+        learner, more = self._remembered("learner", key, lambda: self._learner(table, family, key))
+        return family, learner, files + more
+
+    def _key(self, table: Settings, *context: Any) -> str:
+        return digest([table, self.sources.fingerprints(table), *context])
+
+    def _remembered(
+        self, kind: str, key: str, build: Callable[[], tuple[Any, list[str]]]
+    ) -> tuple[Any, list[str]]:
+        if self._last.get(kind, [None])[0] != key:
+            self._last[kind] = key, *build()
+        return self._last[kind][1:]
+
+    def _family(self, settings: Settings, key: str) -> tuple[Family, list[str]]:
+        family = on_all("a family", lambda: made("family", settings["family"], self.sources))
+        table = getattr(family, "hard", None)
+        if not (isinstance(table, RandomTable) and table.from_entropy):
+            return family, []
+        self.kept.restore(name := f"table-{key}.hex", table)
+        return family, [name]
+
+    def _learner(self, table: Settings, family: Family, key: str) -> tuple[Learner, list[str]]:
+        def make() -> Learner:
+            learner: Learner = made("learner", table, self.sources, family)
+            return learner
+
+        if table["use"] != "train":
+            return on_all("a learner", make), []
+        name = f"learner-{key}.safetensors"
+        return self.kept.learner(name, make), [name]

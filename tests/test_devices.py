@@ -1,0 +1,199 @@
+"""One answer on any number of devices and processes, and kernels that lower for accelerators."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import device_jobs
+import jax
+import numpy as np
+import pytest
+from device_jobs import CHORD, WAVES
+from jax.tree_util import Partial
+
+import jaxadapt as ja
+from jaxadapt import paper, study
+from jaxadapt.measure.problem import Problem
+from jaxadapt.measure.search import landscape
+from jaxadapt.measure.snapshots import Snapshots
+from jaxadapt.measure.tiles import Kernels, Tiling, worst_inputs
+from jaxadapt.runtime import hosts
+from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.precision import Precision
+
+# The jobs share their subprocesses, so they belong to one worker.
+pytestmark = pytest.mark.xdist_group("devices")
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """What one process with three devices found, and two processes with two each."""
+    folder = tmp_path_factory.mktemp("devices")
+    (folder / "study.toml").write_text(device_jobs.STUDY)
+    (folder / "learners.py").write_text(device_jobs.LEARNERS)
+    (folder / "other.jsonl").write_text("a shopping list\n")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, device_jobs.__file__, folder, *arguments],
+            env=environment | {"JAX_PLATFORMS": "cpu"},
+        )
+        for arguments in (["3"], ["2", port, "0"], ["2", port, "1"])
+    ]
+    try:
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = device_jobs.answers()
+        assert [process.wait(300) for process in processes] == [0, 0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    found = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    return SimpleNamespace(found=found, pair=[found["0"], found["1"]], one=expected, folder=folder)
+
+
+def test_the_answers_are_the_same_to_the_bit(jobs):
+    assert jobs.one["blocks"]["lower"] == pytest.approx(4.0**-4, rel=1e-2)
+    assert len(jobs.found) == 3
+    for found in jobs.found.values():
+        assert found["answers"] == jobs.one
+        assert found["fault"].startswith("MeasurementError: on task -1.0")
+
+
+def test_every_device_takes_its_share_of_the_calls(jobs):
+    def expected(devices):
+        return [[number % devices, number / 2, "float32"] for number in range(7)]
+
+    assert jobs.found["one host"]["calls"] == expected(3)
+    assert [found["calls"] for found in jobs.pair] == [expected(4)] * 2
+    assert jobs.found["1"]["alone"] == expected(2)
+
+
+def test_processes_that_disagree_raise_and_do_not_hang(jobs):
+    for found in jobs.pair:
+        assert "processes 0 and 1 were given different families" in found["seeds"]
+        assert found["step"].startswith("OutOfStep")
+
+
+def test_one_process_writes_a_study_and_all_learn_the_outcome(jobs):
+    failed, done = saved = study.read(jobs.folder / "study.toml")
+    assert "process 1 failed with AssertionError: no such file here" in failed["error"]
+    # Each process drew a table, and the reader is exact only if they then used the same one.
+    assert done["lower"] < 1e-12
+    assert (done["device"]["count"], done["device"]["processes"]) == (4, 2)
+    for found in jobs.pair:
+        assert (found["study"], found["resumed"]) == (saved, 0)
+        assert "is not a run of a study" in found["refused"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda family: ja.train(family, queries=2, weights=20, seconds=1),
+        lambda family: ja.compare(family, 2, 20, seconds=1),
+        lambda family: ja.certify(family, CHORD, seconds=1),
+        lambda family: ja.indistinguishable(family, CHORD),
+    ],
+    ids=["train", "compare", "certify", "indistinguishable"],
+)
+def test_work_that_reads_the_clock_stays_on_its_host(work, monkeypatch):
+    class Seen(BaseException):
+        pass
+
+    def report(task, x):
+        with jax.default_device(None):  # a pinned device would hide the answer
+            raise Seen(hosts.spans_hosts())
+
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    family = ja.Family(report, WAVES.tasks, WAVES.domain)
+    with pytest.raises(Seen, match="True"):
+        ja.worst_case(family, CHORD)
+    with pytest.raises(Seen, match="False"):
+        work(family)
+
+
+def problem_for(kernel):
+    family = paper.PointedValue(8, paper.Tent(3))
+    if kernel == "FunctionKernel":
+        return Problem.of(family, paper.value_reader(family))
+    if kernel == "BlockKernel":
+        return Problem.of(family, paper.value_agent(family, 1e-3))
+    rng = np.random.default_rng(0)
+    net = ja.ReluNet.from_layers((rng.random((b, a)), rng.random(b)) for a, b in [(5, 64), (64, 1)])
+    return Problem.of(family, ja.InContext([0.0, 1.0], net))
+
+
+def assert_lowers(platform, function, *arguments):
+    text = compiled(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    assert ("f64" in text) == (platform == "cuda")
+    assert "custom_call" not in text  # nothing that one backend alone has
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert all("HIGHEST" in line for line in products)
+    return products
+
+
+ACCELERATORS = pytest.mark.parametrize(("platform", "dtype"), [("cuda", "f8"), ("tpu", "f4")])
+
+
+@ACCELERATORS
+@pytest.mark.parametrize("kernel", ["BlockKernel", "LayeredKernel", "FunctionKernel"])
+def test_the_sweep_lowers(platform, dtype, kernel):
+    with replace(Precision.host(), dtype=np.dtype(dtype)).active():
+        kernels = Kernels.of(problem_for(kernel))
+        assert type(kernels.prediction).__name__ == kernel
+        tiling, on_cpu = (Tiling.of(kernels, 2**20, 2**20, name) for name in (platform, "cpu"))
+        assert tiling.tasks * tiling.inputs >= 64 * on_cpu.tasks * on_cpu.inputs
+        tasks = np.zeros((tiling.tasks, kernels.tasks.dim))
+        inputs = np.zeros((tiling.tiles, tiling.inputs, 1))
+        assert_lowers(platform, worst_inputs, kernels, tasks, inputs, np.int32(1))
+
+
+@ACCELERATORS
+def test_the_search_lowers(platform, dtype):
+    with replace(Precision.host(), dtype=np.dtype(dtype)).active():
+        problem = problem_for("BlockKernel")
+        error, rows = Partial(Problem.error, problem), np.zeros((64, problem.pairs.dim))
+        assert assert_lowers(platform, landscape._values, error, rows)
+        shared = error, problem.pairs
+        assert assert_lowers(platform, landscape._climb, shared, rows, np.ones(64), np.int32(4))
+
+
+@pytest.fixture
+def tpu(monkeypatch):
+    """A default device that calls itself a TPU. The CPU does its work."""
+    device, cpu = SimpleNamespace(platform="tpu"), jax.devices("cpu")[0]
+    default_device = jax.default_device
+
+    @contextmanager
+    def really_the_cpu(_):
+        with default_device(cpu):
+            yield
+
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [cpu if backend == "cpu" else device])
+    monkeypatch.setattr(jax, "default_device", really_the_cpu)
+    return device
+
+
+def test_a_tpu_works_in_float32_and_the_witness_is_float64(tpu):
+    assert Snapshots.of(WAVES, CHORD, None).precision == Precision(np.dtype("float32"), tpu)
+    assert Precision.choose("float64") == Precision.host()
+    result = ja.sweep(WAVES, CHORD, 40, 40, per_task=True)
+    assert (result.task_errors == result.task_errors.astype(np.float32)).all()
+    (a, b), x = result.witness.task, result.witness.x
+    error = abs(np.sin(b) + (np.sin(9 * a + b) - np.sin(b)) * x - np.sin(9 * a * x + b))
+    assert result.lower == pytest.approx(error, abs=1e-14)
+
+
+def test_what_float32_cannot_hold_leaves_the_tpu_for_the_host(tpu):
+    family = paper.PointedValue(3, paper.Tent(40))
+    reader = paper.value_reader(family)
+    assert Snapshots.of(family, reader, None).precision == Precision.host()
+    with pytest.raises(ja.PrecisionError, match="40 bits"):
+        ja.sweep(family, reader, dtype="float32")

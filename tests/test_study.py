@@ -1,0 +1,189 @@
+"""What a study measures and saves, its replay, and the examples."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from studies import ERRORS, SWEEP, edit, write
+from typer.testing import CliRunner
+
+import jaxadapt as ja
+from jaxadapt import paper, study
+from jaxadapt.cli import app
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def tamper(results, change):
+    records = study.read(results)
+    change(records[-1])
+    results.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def test_pandas_reads_the_results_in_one_call(tmp_path):
+    table = pd.read_json(study.run(write(tmp_path)).results, lines=True, precise_float=True)
+    assert list(table["lower"]) == ERRORS
+    assert list(table["family.top"]) == [1, 1, 2, 2]
+    assert list(table["learner.value"]) == [0, 0.25] * 2
+    assert table["upper"].isna().all()
+    last = table.iloc[-1]
+    assert last["witness"] == {"task": 2, "x": 1, "prediction": 0.25, "target": 2}
+    assert (last["measure.seed"], last["lower_strength"]) == (0, "numerical")
+    assert last["versions"]["numpy"] == np.__version__
+    assert last["device"]["processes"] == 1
+
+
+def test_the_command_line_and_its_exit_statuses(tmp_path):
+    path, results = write(tmp_path), tmp_path / "study.jsonl"
+    assert command("run", path, "--dry-run").output.endswith("study.toml: 4 runs\n")
+    assert command("replay", path).exit_code == 2
+    assert command("run", path).exit_code == 0
+    assert command("replay", results).output == "witnesses: 4 hold, 0 do not\n"
+    tamper(results, lambda record: record.update(lower=1.76))
+    assert command("replay", results).exit_code == 1
+    edit(path, "[0, 0.25]", "[0, 0.25, 13]")
+    failed = command("run", path, "--results", tmp_path / "elsewhere" / "new.jsonl")
+    assert (failed.exit_code, "RuntimeError: unlucky" in failed.output) == (1, True)
+    assert study.replay(tmp_path / "elsewhere" / "new.jsonl").held == 4
+    edit(path, "tasks", "taks")
+    assert command("run", path).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda r: r.update(lower=1.750001), "error of 1.75, less than the saved 1.750001"),
+        (lambda r: r["witness"].update(x=0.5), "the target is 1.0, and 2.0 was saved"),
+        (lambda r: r["witness"].update(prediction=0), "the prediction is 0.25"),
+        (lambda r: r["witness"].update(task=4, x=0.5), "not a point of the family"),
+        (lambda r: r.pop("witness"), "KeyError"),
+    ],
+)
+def test_replay_finds_a_witness_that_does_not_hold(tmp_path, change, message):
+    results = study.run(write(tmp_path)).results
+    tamper(results, change)
+    report = study.replay(results)
+    assert (bool(report), report.held, len(report.broken)) == (False, 3, 1)
+    assert message in report.broken[0]
+
+
+def test_a_task_may_be_any_pytree(tmp_path):
+    script = """
+import dataclasses, jax, jaxadapt as ja
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Pair:
+    z: object
+    a: object
+tasks = {10: Pair(ja.Box(1, 2), ja.Integers(3, 2)), 9: (ja.Box(5, 6),)}
+odd = ja.Family(lambda t, x: t[10].z * t[10].a.sum() + t[9][0] * x, tasks, ja.Box(0, 1))
+zero = ja.InContext([], lambda context, x: 0.0)
+"""
+    text = f'[family]\nuse = "mine.py:odd"\n[learner]\nuse = "mine.py:zero"{SWEEP}'
+    assert study.run(path := write(tmp_path, text, script)).records[0]["lower"] == 14
+    assert study.replay(path).held == 1
+
+
+TABLE = """
+from jaxadapt import paper
+family = paper.PointedValue(3, paper.RandomTable(7))
+reader = paper.value_reader(family)
+"""
+
+
+def test_random_bits_are_kept_and_shared_by_a_scripts_objects(tmp_path):
+    text = f'[family]\nuse = "mine.py:family"\n[learner]\nuse = "mine.py:reader"{SWEEP}seed = [0]'
+    study.run(path := write(tmp_path, text, TABLE))
+    edit(path, "[0]", "[0, 1]")
+    first, second = study.run(path).records  # the script has drawn other bits by now
+    assert max(first["lower"], second["lower"]) < 1e-12
+    assert first["kept"] == second["kept"]
+    assert study.replay(path).held == 2
+
+    (kept,) = (tmp_path / "study.kept").iterdir()
+    kept.write_text(paper.RandomTable(7).to_hex())
+    assert "is missing or has changed" in study.replay(path).broken[0]
+    with pytest.raises(ValueError, match="is missing or has changed"):
+        study.run(path)
+
+
+def test_a_population_compiles_once_wherever_its_zeros_are(tmp_path, compilations):
+    rng, nets = np.random.default_rng(0), []
+
+    def add_checkpoints(*densities):
+        for density in densities:
+            shapes = (7, 3), (7,), (1, 7), (1,)
+            w, b, v, c = (rng.normal(size=s) * (rng.random(s) < density) for s in shapes)
+            nets.append(ja.ReluNet.from_layers([(w, b), (v, c)]))
+            ja.save(tmp_path / f"{len(nets)}.safetensors", ja.InContext([0.5], nets[-1]))
+
+    path = write(
+        tmp_path, f'[family]\nuse = "mine.py:unit"\n[learner]\nuse = "*.safetensors"{SWEEP}'
+    )
+    add_checkpoints(1, 0.5, 0.7, 0.3, 0.6)
+    seen = []
+    records = study.run(path, on_record=lambda _: seen.append(len(compilations))).records
+    assert 0 < seen[0] == seen[-1]
+    for net, record in zip(nets, records, strict=True):
+        slope, x = record["witness"]["task"], record["witness"]["x"]
+        assert record["lower"] == pytest.approx(abs(net([0.5, slope / 2, x])[0] - slope * x))
+        assert record["size"] == net.size
+
+    (tmp_path / "6.safetensors").write_bytes(b"half a file")
+    assert "truncated" in study.run(path).failed[0]["error"]
+    shutil.copy(tmp_path / "2.safetensors", tmp_path / "1.safetensors")
+    assert "1.safetensors changed since the run" in study.replay(path).broken[0]
+    with pytest.raises(ValueError, match=r"1\.safetensors has changed"):
+        study.run(path)
+
+
+def small_example(name, folder):
+    """An example with the first value of each list, and short training."""
+    assert len(study.check(EXAMPLES / name).runs) > 1
+    text = re.sub(r"= \[([^,\]]+).*\]", r"= \1", (EXAMPLES / name).read_text())
+    shutil.copytree(EXAMPLES, folder, dirs_exist_ok=True)
+    (folder / name).write_text(text.replace("steps = 1000", "steps = 100\nseeds = 2"))
+    summary = study.run(folder / name)
+    assert not summary.failed
+    assert study.replay(folder / name)
+    return summary
+
+
+def test_the_example_of_a_users_family(tmp_path):
+    summary = small_example("parabolas.toml", tmp_path)
+    found, proved, best = summary.records
+    assert found["lower"] == pytest.approx(0.25)
+    assert proved["lower"] <= 0.25 <= proved["upper"] <= 0.25 + 1e-6
+    assert best["lower"] == pytest.approx(0.25)
+    tamper(summary.results, lambda record: record["witness"]["tasks"][0].update(b=0.123))
+    assert not study.replay(summary.results)
+
+
+def test_the_example_of_the_value_agent(tmp_path):
+    for record in small_example("value_agent.toml", tmp_path).records:
+        assert record["lower"] == pytest.approx(4.0**-4, rel=1e-3)
+
+
+def test_the_example_of_a_comparison(tmp_path):
+    thresholds, spikes = small_example("adaptivity.toml", tmp_path).records
+    assert (thresholds["general"], thresholds["A_G.upper"]) == ("<", 0)
+    assert (spikes["general"], spikes["A_G.lower"]) == ("=", 0.5)
+
+
+def test_the_example_of_training_keeps_its_learner(tmp_path, monkeypatch):
+    (record,) = small_example("training.toml", tmp_path).records
+    (name,) = record["kept"]
+    assert ja.load(tmp_path / "training.kept" / name).size == record["size"] <= 60
+
+    # As if killed between training and measuring: the learner is not trained again.
+    (tmp_path / "training.jsonl").unlink()
+    monkeypatch.delattr("jaxadapt.regimes.training.driver.Population")
+    assert study.run(tmp_path / "training.toml").records[0]["lower"] == record["lower"]
