@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,11 +12,14 @@ from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.general.exploring import rough_tree
 from jaxadapt.regimes.general.fitting import Fit, centre
+from jaxadapt.regimes.general.narrowing import part_of
 from jaxadapt.regimes.general.placing import Placer
+from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.general.walk import Walk
 from jaxadapt.regimes.indistinguishable.climbing import climb
 from jaxadapt.regimes.indistinguishable.find import strongest
 from jaxadapt.regimes.indistinguishable.grouping import widest_pairs
+from jaxadapt.regimes.indistinguishable.newton import has_gradient
 from jaxadapt.regimes.indistinguishable.oracle import queries_only, say_zero
 from jaxadapt.runtime.arguments import Floats
 
@@ -26,45 +28,51 @@ MAX_QUERIES = 64
 _TIE = 1e-4
 
 
-@dataclass(frozen=True, eq=False)
 class Estimator:
-    family: Family
-    problem: Problem
-    placer: Placer
-    fit: Fit
-    seed: int
+    """Learners that fit a task to their answers, and the pairs of tasks that their queries miss."""
 
-    def findings(self, budget: int, known: list[Floats], deadline: float) -> Findings:
-        """A fit on the best queries tried, `known` among them, and what they cannot see."""
-        placed = time.monotonic() * 0.75 + deadline * 0.25
-        designs = self.placer.designs(min(budget, MAX_QUERIES), self.seed, placed)
-        designs += [design for design in known if len(design) <= MAX_QUERIES]
-        best, radius = self._best(designs, None, math.inf, deadline)
+    def __init__(
+        self, family: Family, problem: Problem, table: Table, *, anywhere: bool, seed: int
+    ) -> None:
+        self.family, self.problem, self.seed = family, problem, seed
+        self.smooth = has_gradient(problem)
+        self.placer = Placer(problem, table, self.smooth, anywhere)
+        self.fit = Fit(family, table.tasks[:0] if self.placer.affine else table.tasks, self.smooth)
+
+    def fixed(self, budget: int, known: Floats | None, deadline: float) -> Findings:
+        """A fit on the best queries tried, `known` among them, and estimates of both lower ends."""
+        designs = self.placer.designs(min(budget, MAX_QUERIES), self.seed, part_of(deadline, 0.25))
+        if known is not None and len(known) <= MAX_QUERIES:
+            designs.append(known)
+        best, radius = designs[0], None
+        if budget <= MAX_QUERIES:
+            best, radius = self._best(designs, None, math.inf, deadline)
         learner = InContext(self.problem.domain.point(best), self.fit)
         findings = Findings([], [Entrant("fixed queries and a fitted task", learner)])
-        if not radius or budget > MAX_QUERIES:
+        if not radius:
             return findings
 
-        tried = f"two tasks with one context, against the best of {len(designs)} sets of queries"
-        findings.lemmas.append(Lemma("IC_G", "lower", Bound(radius, Strength.ESTIMATED, tried)))
-        # On one task an agent's queries are fixed, and some designs were placed for the centre.
-        if self.fit.smooth and not known:
-            central = self._best([best, *designs], centre(self.problem.tasks), radius, deadline)[1]
-            if central:
-                why = f"{tried}, both answering as the central task does"
-                bound = Bound(central, Strength.ESTIMATED, why)
-                findings.lemmas.append(Lemma("A_G", "lower", bound))
+        why = f"two tasks with one context, against the best of {len(designs)} sets of queries"
+        findings.lemmas.append(Lemma("IC_G", "lower", Bound(radius, Strength.ESTIMATED, why)))
+        # On the central task an agent's queries are fixed, and some designs were placed for it.
+        # In an affine family any pair can be shifted to straddle that task, so it needs no search.
+        if not self.placer.affine:
+            if not self.smooth or known is not None:
+                return findings
+            radius = self._best([best, *designs], centre(self.problem.tasks), radius, deadline)[1]
+        if radius:
+            why += ", both answering as the central task does"
+            findings.lemmas.append(Lemma("A_G", "lower", Bound(radius, Strength.ESTIMATED, why)))
         return findings
 
-    def explorer(self, budget: int, deadline: float) -> Entrant:
+    def adaptive(self, budget: int, deadline: float) -> Entrant:
         """An agent that asks where the sampled tasks like its own differ most, then fits."""
         pool, values = self.placer.pool, self.placer.values
         depth = min(budget, MAX_QUERIES, len(pool))
         root = rough_tree(values, depth, deadline)
         walk = Walk.of(root, depth, self.problem.domain.point(pool), values)
-        return Entrant(
-            "a rough tree and a fitted task", Agent(walk.points[0], walk, self.fit, depth)
-        )
+        agent = Agent(walk.points[0], walk, self.fit, depth)
+        return Entrant("a rough tree and a fitted task", agent)
 
     def _best(
         self, designs: list[Floats], around: Floats | None, record: float, deadline: float

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -79,7 +79,7 @@ class Contest(Generic[PlanType]):
             smaller.lower = max(smaller.lower, larger.lower)
 
 
-def narrow_all(contests: Sequence["Contest[Plan]"], table: Table, deadline: float) -> None:
+def narrow_all(contests: Sequence[Contest[Any]], table: Table, deadline: float) -> None:
     """Give each open bracket a slice of time in turn. Slices grow while they run out."""
     allowed = _FIRST_SLICE
     for turn in progress(range(_MAX_TURNS), "general regimes"):
@@ -87,8 +87,9 @@ def narrow_all(contests: Sequence["Contest[Plan]"], table: Table, deadline: floa
         # Largest first: of budgets that share an error, it is the one whose refutation serves all.
         for contest, budget in [(c, n) for c in contests for n in reversed(c.standings)]:
             standing = contest.standings[budget]
-            # A sample cannot support a finer answer than a per cent.
-            enough = standing.best.gap * (1 if table.all_tasks else 0.99) - table.rounding
+            # A sample supports no finer answer than a per cent, unless the first turn gives one.
+            precision = 1 if table.all_tasks or turn == 0 else 0.99
+            enough = standing.best.gap * precision - table.rounding
             if standing.lower >= enough or (now := time.monotonic()) >= deadline:
                 continue
             aim = standing.lower + _AIMS[turn % len(_AIMS)] * (enough - standing.lower)
@@ -97,6 +98,12 @@ def narrow_all(contests: Sequence["Contest[Plan]"], table: Table, deadline: floa
             except TimeoutError:
                 timed_out = True
         allowed *= 1.5 if timed_out else 1
+
+
+def part_of(deadline: float, share: float) -> float:
+    """The moment when this share of the remaining time has passed."""
+    now = time.monotonic()
+    return now + share * (deadline - now)
 
 
 def require_time(deadline: float) -> float:
@@ -115,7 +122,7 @@ def crowd(
     more than that, all further than `gap` from each other, a wide pair is left.
     """
     needed = int((len(members) - largest[:budget]).sum()) + 2
-    chosen, nearest, closest = [], np.full(len(members), np.inf), np.inf
+    chosen, nearest, closest = list[int](), np.full(len(members), np.inf), np.inf
     while len(chosen) + len(members) >= needed:
         require_time(deadline)
         chosen.append(members[0])

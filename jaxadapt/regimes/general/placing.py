@@ -75,7 +75,7 @@ class Placer:
 
     def _confusion(self, answers: Floats) -> float:
         """How far sampled tasks are from the one with the nearest answers, stressing the worst."""
-        nearest = KDTree(answers).query(answers, k=2)[1]
+        nearest = np.asarray(KDTree(answers).query(answers, k=2)[1])
         gaps = abs(self.values[nearest[:, 0]] - self.values[nearest[:, 1]]).max(axis=1)
         return float(np.linalg.norm(gaps, 8))
 
@@ -110,7 +110,8 @@ class Placer:
         """`slopes` less their projection onto the span of `asked`."""
         _, sizes, basis = np.linalg.svd(asked, full_matrices=False)
         basis = basis[sizes > _RANK * np.linalg.norm(self.slopes)]
-        return slopes - slopes @ basis.T @ basis
+        unexplained: Floats = slopes - slopes @ basis.T @ basis
+        return unexplained
 
     def _slopes(self, points: Floats) -> Floats:
         if not self.smooth:

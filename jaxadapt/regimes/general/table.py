@@ -88,6 +88,11 @@ class Table:
     def every_query(self) -> Indices:
         return np.arange(len(self.queries))
 
+    @property
+    def most_answers(self) -> int:
+        """The number of different answers to the most telling query."""
+        return int((self.labels == self.everyone[:, None]).sum(axis=0).max())
+
     def widest(self, members: Indices) -> tuple[float, Indices]:
         """The largest gap between two members at any input, and those two."""
         if len(members) == 1:
@@ -99,7 +104,7 @@ class Table:
     def dividing(self, members: Indices, queries: Indices) -> Indices:
         """Those of `queries` that the members do not all answer alike."""
         labels = self.labels[members].take(queries, axis=1)
-        return queries[(labels != labels[0]).any(axis=0)]
+        return queries[np.flatnonzero((labels != labels[0]).any(axis=0))]
 
     def ranked(self, members: Indices, queries: Indices) -> tuple[Indices, Indices]:
         """The dividing `queries`, most even first, and the largest part that each leaves."""
@@ -141,7 +146,8 @@ def _input_count(problem: Problem, tasks: int) -> int:
     """A small domain whole; else enough to put a point between any two neighbouring tasks."""
     if (count := problem.domain.count) is not None and count <= max(_INPUTS, _ENTRIES // tasks):
         return count
-    return max(min(_USUAL_ENTRIES // tasks, _INPUTS), 2 * tasks)
+    entries = _ENTRIES if problem.domain.dim > 1 and problem.tasks.count else _USUAL_ENTRIES
+    return max(min(entries // tasks, _INPUTS), 2 * tasks)
 
 
 def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Floats:
