@@ -1,5 +1,7 @@
 """Each rule against mpmath or, where floats are exact, against JAX itself."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,6 +185,9 @@ EXACT = {
     "integer power": lambda m, i: abs(i) ** 3 + (-1.0) ** i,
     "switch": lambda m, i: lax.switch(i[0], [jnp.abs, jnp.negative, jnp.square], m),
     "scan": lambda m, i: lax.scan(lambda s, x: (2 * s + x, s), m[:, 0], m.T, reverse=True)[1],
+    "while": lambda m, i: lax.while_loop(
+        lambda s: s[0] < 3, lambda s: (s[0] + 1, 2 * s[1] - m), (0, m)
+    )[1],
     "fori": lambda m, i: lax.fori_loop(0, jnp.asarray(1) + 2, lambda n, s: s + n * m[0, n], 0.0),
     "wrappers": lambda m, i: jax.checkpoint(jax.jit(lax.stop_gradient))(jnp.array(m, copy=True)),
     "annotations": lambda m, i: lax.optimization_barrier(jax.device_put(checkpoint_name(m, "m"))),
@@ -208,14 +213,14 @@ def test_rule_agrees_with_jax_where_floats_are_exact(name):
 
 def test_every_rule_is_exercised(monkeypatch):
     used = set()
+
+    def counted(name, rule, /, *operands, **params):
+        used.add(name)
+        return rule(*operands, **params)
+
     for table in rules.RULES, rules.INTEGER_RULES, rules.BOOLEAN_RULES:
         for name, rule in table.items():
-
-            def counted(*args, name=name, rule=rule, **params):
-                used.add(name)
-                return rule(*args, **params)
-
-            monkeypatch.setitem(table, name, counted)
+            monkeypatch.setitem(table, name, partial(counted, name, rule))
     for fn, _ in REAL.values():
         routine_of(fn, 3)
     for fn in EXACT.values():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -12,6 +13,7 @@ from jaxadapt.measure.certify.lowering import rules
 from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.rules import NoRuleError
 from jaxadapt.measure.certify.tape import Cells
+from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.tracing import Traced
 
 _CALLS = {
@@ -63,10 +65,12 @@ def _needed(jaxpr: Any) -> list[Any]:
 def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
     name, params = eqn.primitive.name, eqn.params
     t.charge()
+    if all(0 in getattr(var.aval, "shape", ()) for var in eqn.outvars):
+        return [np.empty(var.aval.shape, np.intp) for var in eqn.outvars]
     if name in _CALLS:
         return _inline(t, params[_CALLS[name]], operands)
     if name in _CONTROL:
-        return list(_CONTROL[name](t, operands, **params))
+        return _CONTROL[name](t, eqn, operands)
 
     dtype: Any = getattr(eqn.outvars[0].aval, "dtype", None)
     if not hasattr(dtype, "kind"):  # a random key, say
@@ -106,32 +110,36 @@ def _convert(t: Algebra, a: Cells, old: Any, new: Any) -> Cells:
     return a
 
 
-def _scan(t: Algebra, operands: list[Cells], *, jaxpr: Any, length: int, **p: Any) -> list[Cells]:
-    t.charge(ahead=length * max(len(_needed(getattr(jaxpr, "jaxpr", jaxpr))), 1))
-    fixed, carried = p["num_consts"], p["num_carry"]
-    state, inputs = operands[fixed : fixed + carried], operands[fixed + carried :]
-    outputs = [np.empty((length, *aval.shape), np.intp) for aval in jaxpr.out_avals[carried:]]
-    for turn in range(length)[:: -1 if p["reverse"] else 1]:
-        results = _inline(t, jaxpr, [*operands[:fixed], *state, *(x[turn, ...] for x in inputs)])
+def _scan(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    t.charge(ahead=length * max(len(_needed(getattr(body, "jaxpr", body))), 1))
+    # The operands are constants, state, then inputs. Only inputs and outputs have an extra axis.
+    carried = sum(v.aval.ndim == a.ndim for v, a in zip(eqn.outvars, body.out_avals, strict=True))
+    whole = sum(x.ndim == a.ndim for x, a in zip(operands, body.in_avals, strict=True))
+    fixed, state = operands[: whole - carried], operands[whole - carried : whole]
+    outputs = [np.empty(var.aval.shape, np.intp) for var in eqn.outvars[carried:]]
+    for turn in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+        results = _inline(t, body, [*fixed, *state, *(x[turn, ...] for x in operands[whole:])])
         state = results[:carried]
         for stacked, result in zip(outputs, results[carried:], strict=True):
             stacked[turn] = result
     return [*state, *outputs]
 
 
-def _while(t: Algebra, operands: list[Cells], *, cond_jaxpr: Any, body_jaxpr: Any, **p: Any) -> Any:
-    tested, fixed = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
+def _while(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
+    test, body, tested = (eqn.params[key] for key in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
+    fixed = tested + eqn.params["body_nconsts"]
     state = operands[fixed:]
-    while not t.equals(more := _inline(t, cond_jaxpr, [*operands[:tested], *state])[0], 0).all():
+    while not t.equals(more := _inline(t, test, [*operands[:tested], *state])[0], 0).all():
         t.charge()
         if not t.equals(more, 1).all():
             raise NoRuleError("a `while` loop whose length depends on the task or the input")
-        state = _inline(t, body_jaxpr, [*operands[tested:fixed], *state])
+        state = _inline(t, body, [*operands[tested:fixed], *state])
     return state
 
 
-def _cond(t: Algebra, operands: list[Cells], *, branches: Any, **params: Any) -> list[Cells]:
-    which, *arguments = operands
+def _cond(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
+    (which, *arguments), branches = operands, eqn.params["branches"]
     for number, branch in enumerate(branches):
         if t.equals(which, number):
             return _inline(t, branch, arguments)
@@ -139,4 +147,11 @@ def _cond(t: Algebra, operands: list[Cells], *, branches: Any, **params: Any) ->
     return [t.choose(which, *cases) for cases in zip(*results, strict=True)]
 
 
-_CONTROL: dict[str, rules.Rule] = {"scan": _scan, "while": _while, "cond": _cond}
+def _composite(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
+    """An operation that JAX itself defines by simpler ones, such as `searchsorted`."""
+    call = compiled(lambda *values: eqn.primitive.bind(*values, **eqn.params))
+    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
+    return _inline(t, call.trace(*shapes).lojax.jaxpr, operands)  # type: ignore[attr-defined]
+
+
+_CONTROL = {"scan": _scan, "while": _while, "cond": _cond, "call_hi_primitive": _composite}
