@@ -1,5 +1,6 @@
 """A family and a learner for `parabolas.toml`. Each factory takes the keys of its table."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,7 +17,7 @@ def interpolation(queries: int) -> ja.InContext:
     """Join evenly spaced answers by lines. It errs by curvature / (4 (queries - 1)^2)."""
     nodes = np.linspace(0, 1, queries)
 
-    def predict(context: ja.Context, x: float) -> float:
-        return context.y @ jnp.maximum(1 - (queries - 1) * abs(x - nodes), 0)
+    def predict(context: ja.Context, x: jax.Array) -> jax.Array:
+        return jnp.dot(context.y, jnp.maximum(1 - (queries - 1) * abs(x - nodes), 0))
 
     return ja.InContext(nodes, predict)

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import jaxadapt as ja
 from jaxadapt import paper, study
 from jaxadapt.cli import app
+from jaxadapt.regimes.training import Trained
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -143,6 +144,18 @@ def test_a_population_compiles_once_wherever_its_zeros_are(tmp_path, compilation
     assert "1.safetensors changed since the run" in study.replay(path).broken[0]
     with pytest.raises(ValueError, match=r"1\.safetensors has changed"):
         study.run(path)
+
+
+def test_a_comparison_keeps_the_networks_that_it_trained(tmp_path, monkeypatch):
+    half = ja.InContext([], ja.ReluNet.from_layers([([[0.5]], [0.0])]))
+    monkeypatch.setattr("jaxadapt.regimes.compare.train_both", lambda *a, **k: Trained(half, None))
+    monkeypatch.setattr("jaxadapt.regimes.compare.general_findings", lambda *a, **k: {})
+    text = '[family]\nuse = "mine.py:unit"\n[measure]\nuse = "compare"\nqueries = 0\nweights = 1'
+    summary = study.run(write(tmp_path, text))
+    assert summary.records[0]["IC_R.upper"] == pytest.approx(0.5, rel=1e-3)
+    assert study.replay(summary.results).held == 1
+    tamper(summary.results, lambda record: record["comparison"]["learners"][0].update(error=0.6))
+    assert not study.replay(summary.results)
 
 
 def small_example(name, folder):

@@ -90,6 +90,13 @@ def test_a_second_writer_is_turned_away(tmp_path):
     assert lowers(path) == ERRORS
 
 
+def test_what_a_writer_without_the_lock_adds_is_not_overwritten(tmp_path):
+    path, results = write(tmp_path), tmp_path / "study.jsonl"
+    with pytest.raises(ValueError, match="another program changed"):
+        study.run(path, on_record=lambda _: results.write_bytes(2 * results.read_bytes()))
+    assert lowers(path) == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [

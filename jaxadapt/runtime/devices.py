@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -24,7 +26,7 @@ _ONE_AT_A_TIME = {
 }
 """Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
 A user's callback need not be safe in threads."""
-_KEY = jax.dtypes.prng_key
+_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("calls")  # type: ignore[no-untyped-call]
 _ADVICE = (
     "Make a RandomTable or a learner trained against the clock in one process and load it in the "
     "others, or measure within jaxadapt.on_this_host()."
@@ -95,8 +97,8 @@ def _sharded(
     """Each device gets one whole call, so no result depends on how many devices there are."""
 
     def results(spread: Any, count: int) -> Iterator[Any]:
-        leaves, structure = jax.tree.flatten(jax.device_get(spread))
-        return (structure.unflatten(leaf[index] for leaf in leaves) for index in range(count))
+        fetched = jax.device_get(spread)
+        return (jax.tree.map(itemgetter(index), fetched) for index in range(count))
 
     replicas, running = None, None
     while batch := list(islice(calls, mesh.size)):
@@ -108,11 +110,11 @@ def _sharded(
             require_same("families, learners or settings", _checksum((shared, stacked)), _ADVICE)
         with precision.active():
             if not running:
-                replicas = _placed(shared, NamedSharding(mesh, PartitionSpec()))
-            arguments = _placed(stacked, NamedSharding(mesh, PartitionSpec("calls")))
+                replicas = _placed(shared, NamedSharding(mesh, _WHOLE))
+            arguments = _placed(stacked, NamedSharding(mesh, _SPLIT))
             spread = _on_each_device(function, mesh)(replicas, arguments)
         if mesh.is_multi_process:
-            jax.block_until_ready(spread)  # a caller may stop early, and must leave none behind
+            spread = jax.device_get(spread)  # a caller that stops early leaves no collective open
         running = spread, len(batch)
     if running:
         yield from results(*running)
@@ -129,7 +131,7 @@ def _placed(tree: Any, sharding: NamedSharding) -> Any:
 def _checksum(tree: Any) -> int:
     total = 0
     for leaf in jax.tree.leaves(tree):
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, _KEY)
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
         total = zlib.crc32(array.tobytes(), zlib.crc32(str(array.shape).encode(), total))
     return total
@@ -140,8 +142,6 @@ _on_one_device = cache(compiled)
 
 @cache
 def _on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    whole, split = PartitionSpec(), PartitionSpec("calls")
-
     def one_call(shared: Any, arguments: Any) -> Any:
         results = function(shared, *jax.tree.map(lambda leaf: leaf[0], arguments))
         if mesh.is_multi_process:
@@ -149,7 +149,9 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., A
         # One host reads its devices directly, so they never wait for each other.
         return jax.tree.map(lambda leaf: leaf[None], results)
 
-    out = whole if mesh.is_multi_process else split
+    out = _WHOLE if mesh.is_multi_process else _SPLIT
     return compiled(
-        jax.shard_map(one_call, mesh=mesh, in_specs=(whole, split), out_specs=out, check_vma=False)
+        jax.shard_map(
+            one_call, mesh=mesh, in_specs=(_WHOLE, _SPLIT), out_specs=out, check_vma=False
+        )
     )

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 import jaxadapt
 from jaxadapt import gallery, paper
+from jaxadapt.gallery import __all__ as classical_families
 from jaxadapt.measure.grid import MAX_POINTS
 from jaxadapt.regimes.training.driver import MAX_SEEDS, PredictorKind
 
@@ -19,7 +20,7 @@ Settings = dict[str, Any]
 _NAMES: dict[str, dict[str, Any]] = {
     "family": {
         **dict.fromkeys(["CubicalPath", "PointedValue", "AddressSpike", "SingleTask"], paper),
-        **dict.fromkeys(gallery.__all__, gallery),
+        **dict.fromkeys(classical_families, gallery),
     },
     "learner": {
         **dict.fromkeys(["path_agent", "value_agent", "value_reader", "address_agent"], paper),

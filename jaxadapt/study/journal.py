@@ -38,7 +38,8 @@ class Journal:
         self.path = path
         self.records: list[Record] = []
         self._lock = FileLock(f"{path}.lock", timeout=0)
-        self._end, self._unended = 0, False
+        self._size = self._end = 0  # of the file, and of its whole lines
+        self._unended = False
 
     def open(self) -> None:
         try:
@@ -47,6 +48,7 @@ class Journal:
             raise ValueError(f"another process is writing {self.path}; wait for it") from None
         data = self.path.read_bytes() if self.path.exists() else b""
         self.records, self._end = _parsed(self.path, data)
+        self._size = len(data)
         self._unended = data[self._end - 1 : self._end] not in (b"", b"\n")
 
     def close(self) -> None:
@@ -63,24 +65,25 @@ class Journal:
         self.records.append(record)
 
     def _write(self, data: bytes) -> None:
+        if self._size != (self.path.stat().st_size if self.path.exists() else 0):
+            raise ValueError(f"another program changed {self.path}; run the study again to go on")
         try:
             with self.path.open("ab") as file:
-                if file.tell() < self._end:
-                    raise OSError("it was removed or cut short while the study was running")
                 file.truncate(self._end)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
             with suppress(OSError):  # leave whole lines only, for other programs to read
-                os.truncate(self.path, min(self._end, self.path.stat().st_size))
+                os.truncate(self.path, self._end)
             raise cannot_write(self.path, error) from error
-        self._end += len(data)
+        self._size = self._end = self._end + len(data)
 
 
 def _parsed(path: Path, data: bytes) -> tuple[list[Record], int]:
     """The records, and where they end. All that may follow is a line that was being written."""
-    records, lines = [], data.split(b"\n")
+    records: list[Record] = []
+    lines = data.split(b"\n")
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue

@@ -86,7 +86,8 @@ def difference(settings: Settings, sources: Fingerprints, runs: list[Run]) -> st
             if run.sources.get(name, old) != old
         ]
 
-    return "; ".join(min(map(changes, runs), key=len))
+    fewest = min(map(changes, runs), key=len)
+    return "; ".join(fewest)
 
 
 def named(place: str, table: Settings, sources: Sources) -> tuple[Any, bool]:

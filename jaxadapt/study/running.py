@@ -98,7 +98,9 @@ def _attempt(
     run: Run, workshop: Workshop, population: bool
 ) -> tuple[Record, list[str], dict[str, Learner]]:
     """The outcome, the kept files that it rests on, and the learners that are still to be kept."""
-    start, files, fitted = time.perf_counter(), [], {}
+    start = time.perf_counter()
+    files: list[str] = []
+    fitted: dict[str, Learner] = {}
     try:
         family, learner, files = workshop.build(run.settings)
         result = measured(run.settings["measure"], family, learner, population)
@@ -115,7 +117,8 @@ def _attempt(
         raise
     except (Exception, SystemExit) as error:
         outcome = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
-    return outcome | {"elapsed": time.perf_counter() - start}, files, fitted
+    outcome |= {"elapsed": time.perf_counter() - start, **environment(run.settings["measure"])}
+    return outcome, files, fitted
 
 
 def _save(
@@ -134,6 +137,5 @@ def _save(
         | {"finished_at": datetime.now(UTC).isoformat(timespec="seconds")}
         | {"settings": run.settings, "sources": run.sources}
         | {"kept": {name: kept.digests[name] for name in [*files, *fitted]}}
-        | environment(run.settings["measure"])
     )
     return journal.records[-1]

@@ -33,6 +33,7 @@ class Sources:
         self._scripts: dict[Path, dict[str, Any]] = {}
         self._code: dict[str, str] = {}
         self._files: Fingerprints = {}
+        self._fresh: set[Path] = set()
 
     def load(self, reference: str) -> Any:
         self._code_digest(reference.rpartition(":")[0])
@@ -64,7 +65,8 @@ class Sources:
             if source.endswith(".py"):
                 script = (self.folder / source).resolve()
                 texts = _with_neighbours(script) if script.is_file() else {}
-                _forget_modules(script.parent, set(texts) - {script})
+                _forget_modules(script.parent, set(texts) - {script} - self._fresh)
+                self._fresh |= set(texts) - {script}  # once only, so that scripts share them
             else:
                 texts = {path: _syntax(path) for path in _package_files(source)}
             self._code[source] = digest([texts[path] for path in sorted(texts)])
