@@ -51,7 +51,7 @@ def over_seeds(family: ja.Family, seeds: int) -> None:
 
 
 def budgets(_: int) -> None:
-    for weights in (5, 20, 50, 100):
+    for weights in (5, 20, 50):
         report(f"ramp, m = {weights}", RAMP, queries=4, weights=weights)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.regimes.training import driver, train_both
+from jaxadapt.regimes.training import can_train, driver, train_both
 from jaxadapt.regimes.training.population import Finalist
 
 UNIT = ja.Box(0, 1)
@@ -146,6 +146,11 @@ CUBE = ja.Family(lambda task, x: x.sum(), (), ja.Box(1, np.full(3, 2)))
 def test_the_impossible_is_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ja.train(**{"family": lines(), "queries": 2, "weights": 20, **options})
+
+
+def test_the_limits_can_be_asked_for():
+    assert can_train(CUBE, 128)
+    assert not can_train(CUBE, 129)
 
 
 def test_a_transformer_trains_and_survives_a_file(tmp_path):

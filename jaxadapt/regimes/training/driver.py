@@ -131,19 +131,31 @@ def _train(
         shares = shares_done(rounds, start + _TRAINING_SHARE * allowed)
         for done in progress(shares, "training", rounds):
             each(partial(Population.advance, stage=Stage.at(done)))
-        fixed, *others = each(partial(Population.best, deadline=start + allowed))
+        (fixed, constant), *agents = each(partial(Population.finalists, deadline=start + allowed))
 
-    best = others[0] if others and beats(family, others[0], fixed) else fixed
+    if fixed.error >= constant.error / 2 and not beats(family, fixed, constant):
+        fixed = constant
+    best = next((agent for agent, _ in agents if beats(family, agent, fixed)), fixed)
     agent = best.learner.as_agent() if queries <= 1 or weights >= dim else None
     return Trained(cast(InContext, fixed.learner), agent)
 
 
-def beats(family: Family, agent: Finalist, fixed: Finalist) -> bool:
-    """Whether `worst_case` finds the agent better. It is run only where the answer is in doubt."""
-    if agent.error >= fixed.error:
+def beats(family: Family, challenger: Finalist, holder: Finalist) -> bool:
+    """Whether `worst_case` finds the challenger better. It runs only where that is in doubt."""
+    if challenger.error >= holder.error:
         return False
-    error = worst_case(family, agent.learner).lower
-    return error < fixed.error / 2 or error < worst_case(family, fixed.learner).lower
+    error = worst_case(family, challenger.learner).lower
+    return error < holder.error / 2 or error < worst_case(family, holder.learner).lower
+
+
+def can_train(family: Family, queries: int) -> bool:
+    """Whether the domain and the number of queries are within the limits of training."""
+    dim = math.prod(family.domain.shape)
+    return 1 <= dim <= MAX_DIM and queries <= _most_queries(dim)
+
+
+def _most_queries(dim: int) -> int:
+    return min(MAX_QUERIES, MAX_CONTEXT // (dim + 1))
 
 
 def _checked_dim(family: Family, queries: int, weights: int, predictor: str) -> int:
@@ -154,6 +166,6 @@ def _checked_dim(family: Family, queries: int, weights: int, predictor: str) -> 
     if not 1 <= dim <= MAX_DIM:
         raise ValueError(f"train needs a domain of 1 to {MAX_DIM} coordinates, got {dim}")
     transformer = predictor == "transformer"
-    whole_number("queries", queries, int(transformer), min(MAX_QUERIES, MAX_CONTEXT // (dim + 1)))
+    whole_number("queries", queries, int(transformer), _most_queries(dim))
     whole_number("weights", weights, _LEAST_TRANSFORMER if transformer else 1)
     return dim

@@ -68,24 +68,24 @@ class Population:
         self.parameters = parameters._replace(opening=parameters.opening.clip(-1, 1))
         self.states = jax.tree.map(lambda _, state: optimiser.renewed(state), parameters, states)
 
-    def best(self, deadline: float) -> Finalist:
-        """The seed whose worst error is smallest after a last search, within the budget."""
+    def finalists(self, deadline: float) -> tuple[Finalist, Finalist]:
+        """End the run with its best seed, and the constant at the middle of the range."""
         self.prune(1.0)
         for _ in range(_FINAL_SURVEYS):
             tasks, inputs, errors = self._survey()
             if monotonic() > deadline:
                 break
         worst = errors.max(axis=(1, 2))
-        winner, error = self.member(int(worst.argmin())), float(worst.min())
 
-        # With a zero predictor the learner answers the middle of the range, which errs by 1 in
-        # scaled units, or by more if the sampled range was short. That is the one to beat.
-        silent = self.parameters._replace(predictor=[0 * m for m in self.parameters.predictor])
-        extremes = np.asarray(pool_errors(self.blueprint, self.scaled, silent, tasks, inputs))
-        if error >= (baseline := max(float(extremes.max()), float(self.scaled.y.radius.any()))):
-            winner.predictor[:], error = map(np.zeros_like, winner.predictor), baseline
-        learner = self.blueprint.export(winner, self.scaled)
-        return Finalist(learner, error * self.scaled.y.radius.item())
+        def finalist(error: float) -> Finalist:
+            learner = self.blueprint.export(self.member(int(worst.argmin())), self.scaled)
+            return Finalist(learner, float(error) * self.scaled.y.radius.item())
+
+        best = finalist(worst.min())
+        # In scaled units the constant is 0 and errs by 1, or more if the sampled range was short.
+        self.parameters.predictor[:] = map(np.zeros_like, self.parameters.predictor)
+        errors = pool_errors(self.blueprint, self.scaled, self.parameters, tasks, inputs)
+        return best, finalist(np.max(np.asarray(errors), initial=1))
 
     def member(self, seed: int) -> Parameters:
         """A copy of one seed's parameters."""
