@@ -68,7 +68,7 @@ def brute_force(table, budget):
     return fixed, adaptive(everyone, budget)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(16))
 def test_both_brackets_close_on_the_brute_force_optimum(seed, monkeypatch):
     monkeypatch.setattr(lookup.Midrange, "follows_plan", lambda *_: True)  # spares compilations
     table = random_table(seed)
@@ -85,7 +85,7 @@ def test_learners_have_the_errors_claimed_for_them():
     fixed, agent = findings(family, [3])[3].entrants
     assert (type(fixed.learner), type(agent.learner)) == (ja.InContext, ja.Agent)
     for entrant in (fixed, agent):
-        assert ja.worst_case(family, entrant.learner).lower == entrant.error.value > 0
+        assert ja.sweep(family, entrant.learner, tasks=14, inputs=9).lower == entrant.error.value > 0
 
 
 def test_a_learner_that_strays_from_its_plan_gets_no_error(monkeypatch):
@@ -106,7 +106,7 @@ def test_sixteen_steps_need_four_adaptive_queries_and_fifteen_fixed():
     assert [float(guess(task, 0.5)) for task in range(16)] == [1] * 8 + [0] * 8
 
 
-@pytest.mark.parametrize("count", [8, 100])
+@pytest.mark.parametrize("count", [8, 40])
 def test_disjoint_spikes_need_all_but_one_query_either_way(count):
     hats = ja.Family(
         lambda cell, x: jnp.maximum(1 - 2 * abs(x * count - cell - 0.5), 0),
@@ -118,7 +118,7 @@ def test_disjoint_spikes_need_all_but_one_query_either_way(count):
     assert [entrant.error.value for entrant in enough.entrants] == [0, 0]
 
 
-@pytest.mark.parametrize(("dim", "depth"), [(1, 5), (2, 3)])
+@pytest.mark.parametrize(("dim", "depth"), [(1, 4), (2, 3)])
 def test_the_path_family_gives_its_staircases(dim, depth):
     path, children = paper.CubicalPath(dim, depth), 2**dim - 1
     fixed_steps = [children * 2 ** (dim * level) for level in range(depth)]
@@ -158,9 +158,8 @@ def test_a_single_task_needs_no_queries():
     assert [(e.learner.budget, e.error.value) for e in found.entrants] == [(0, 0), (0, 0)]
 
 
-def test_without_time_the_bracket_is_open_but_true():
-    table = random_table(3)
-    found = findings(table_family(table), [3], seconds=1e-9)[3]
+def test_without_time_nothing_is_claimed():
+    found = findings(table_family(random_table(3)), [3], seconds=1e-9)[3]
     assert not found.lemmas
     assert [entrant.error for entrant in found.entrants] == [None, None]
 

@@ -85,7 +85,7 @@ def test_a_ramp_hides_between_queries():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_linear_tasks_in_a_ball_reach_the_radius_of_information(seed):
-    points = np.random.default_rng(seed).uniform(-1, 1, (3, 4))
+    points = np.random.default_rng(seed).uniform(-1, 1, (3, 4))[[0, 1, 2, 0]]  # one repeats
     pair = replayed(gallery.linear(4), fixed(points), seed=seed)
     assert (pair.lower, pair.strength) == (pytest.approx(1, abs=1e-7), "estimated")
 
@@ -93,8 +93,6 @@ def test_linear_tasks_in_a_ball_reach_the_radius_of_information(seed):
 def test_independent_queries_that_are_as_many_as_dimensions_leave_no_pair():
     points = np.random.default_rng(0).uniform(-1, 1, (4, 4))
     assert replayed(gallery.linear(4), fixed(points)).lower == 0
-    points[3] = points[0]
-    assert replayed(gallery.linear(4), fixed(points)).lower == pytest.approx(1, abs=1e-7)
 
 
 @pytest.mark.parametrize("seed", range(3))

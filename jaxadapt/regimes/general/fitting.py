@@ -1,10 +1,12 @@
 """A predictor for tasks that no table lists: fit a task to the answers, and ask it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import stop_gradient
 
 from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
@@ -34,24 +36,29 @@ class Fit:
     smooth: bool
 
     def __call__(self, context: Context, x: Any) -> Any:
-        return self.family.value(Region.of(self.family.tasks).point(self.task(context)), x)
-
-    def task(self, context: Context) -> Any:
-        """The row of the fitted task."""
         tasks, domain = Region.of(self.family.tasks), Region.of(self.family.domain)
-        points = jnp.asarray(context.x, float).reshape(len(context.y), domain.dim)
-        inspect = linearised(self.family.value, tasks, domain, self.smooth)
+        points = stop_gradient(jnp.asarray(context.x, float).reshape(len(context.y), domain.dim))
 
+        def inspect(row: Any) -> tuple[Any, Any, Any]:
+            return linearised(self.family.value, tasks, domain, self.smooth)(row, points)
+
+        row = self._fitted(tasks, inspect, stop_gradient(context.y))
+        if self.smooth:
+            # One more step, worth 0, carries the derivative in the answers at little cost.
+            slopes = inspect(row)[1]
+            row += widths(tasks) * least_step(slopes, True, context.y - stop_gradient(context.y))
+        return self.family.value(tasks.point(row), x)
+
+    def _fitted(self, tasks: Region, inspect: Callable[[Any], Any], answers: Any) -> Any:
         def misfit(row: Any) -> Any:
-            return jnp.square(inspect(row, points)[0] - context.y).sum()
+            return jnp.square(inspect(row)[0] - answers).sum()
 
         def step(unclipped: Any, _: None) -> tuple[Any, tuple[Any, Any]]:
             row = jnp.clip(unclipped, tasks.lower, tasks.upper)
-            values, slopes, _ = inspect(row, points)
-            residual = values - context.y
-            change = least_step(jax.lax.stop_gradient(slopes), row == unclipped, residual)
-            change /= jax.lax.stop_gradient(jnp.maximum(abs(change).max(initial=0) / _STRIDE, 1))
-            return unclipped - widths(tasks) * change, (row, jnp.square(residual).sum())
+            values, slopes, _ = inspect(row)
+            change = least_step(slopes, row == unclipped, values - answers)
+            change /= jnp.maximum(abs(change).max(initial=0) / _STRIDE, 1)
+            return unclipped - widths(tasks) * change, (row, jnp.square(values - answers).sum())
 
         def path(row: Any) -> Any:
             return jax.lax.scan(step, row, length=_STEPS if self.smooth else 1)[1]
@@ -60,7 +67,7 @@ class Fit:
         if len(sample := jnp.asarray(self.sample)):
             starts = jnp.vstack([starts, sample[_smallest(jax.vmap(misfit)(sample), _NEIGHBOURS)]])
         rows, misfits = jax.vmap(path)(starts)
-        central = misfits[0].min() <= _FITS**2 * jnp.square(context.y).sum()
+        central = misfits[0].min() <= _FITS**2 * jnp.square(answers).sum()
         start = jnp.where(central, 0, misfits.min(axis=1).argmin())
         return rows[start, misfits[start].argmin()]
 
@@ -76,4 +83,4 @@ def _smallest(values: Any, count: int) -> Any:
         index = values.argmin()
         return jnp.where(jnp.arange(len(values)) == index, jnp.inf, values), index
 
-    return jax.lax.scan(take, jax.lax.stop_gradient(values), length=count)[1]
+    return jax.lax.scan(take, values, length=count)[1]
