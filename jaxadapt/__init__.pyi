@@ -1,6 +1,8 @@
 from . import gallery as gallery
 from . import nets as nets
 from . import paper as paper
+from . import plots as plots
+from . import study as study
 from .core.bounds import Bound as Bound
 from .core.bounds import Strength as Strength
 from .core.context import Context as Context
@@ -13,6 +15,8 @@ from .core.learners import Learner as Learner
 from .core.rollout import rollout as rollout
 from .core.spaces import Box as Box
 from .core.spaces import Integers as Integers
+from .measure.certify import Certificate as Certificate
+from .measure.certify import NoRuleError as NoRuleError
 from .measure.certify import certify as certify
 from .measure.results import MeasurementError as MeasurementError
 from .measure.results import Witness as Witness
@@ -25,6 +29,7 @@ from .regimes.comparison import Comparison as Comparison
 from .regimes.indistinguishable import TwoTasks as TwoTasks
 from .regimes.indistinguishable import indistinguishable as indistinguishable
 from .regimes.training import train as train
+from .runtime.hosts import on_this_host as on_this_host
 from .runtime.precision import PrecisionError as PrecisionError
 from .runtime.precision import require_bits as require_bits
 from .storage import load as load

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 
-def load_named(reference: str, folder: Path = Path()) -> Any:
-    """The object that `reference` names. A file is run as a script, and found from `folder`."""
+def load_named(reference: str, folder: Path, scripts: dict[Path, dict[str, Any]]) -> Any:
+    """The object that `reference` names. A file is found from `folder`, and run as a script.
+
+    `scripts` remembers the files that have run, so that two names from one share its random draws.
+    """
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise ValueError(f"expected file.py:name or module:name, got {reference!r}")
@@ -24,9 +27,10 @@ def load_named(reference: str, folder: Path = Path()) -> Any:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))  # as for any script, its neighbours can be imported
     try:
-        names = runpy.run_path(str(path), run_name=path.stem)
+        if path not in scripts:
+            scripts[path] = runpy.run_path(str(path), run_name=path.stem)
     except Exception as error:
         raise ValueError(f"running {path.name} raised {type(error).__name__}: {error}") from error
-    if name not in names:
+    if name not in scripts[path]:
         raise ValueError(f"{path.name} defines no {name!r}")
-    return names[name]
+    return scripts[path][name]

@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -31,13 +33,14 @@ def compare(
     from jaxadapt.loading import load_named
     from jaxadapt.records import comparison_record, to_json
 
+    load = partial(load_named, folder=Path(), scripts={})
     # Whatever the user's code prints must not end up in the JSON.
     with reported_errors(), redirect_stdout(sys.stderr):
         comparisons = jaxadapt.compare(
-            load_named(family),
+            load(family),
             queries,
             weights or None,
-            learners={name: load_named(name) for name in learner or []},
+            learners={name: load(name) for name in learner or []},
             candidates=candidates,
             seconds=seconds,
             seed=seed,

@@ -1,29 +1,36 @@
 """A family of one task: there is nothing to learn, so nothing for adaptivity to gain."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from fractions import Fraction
 
+from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma
-from jaxadapt.core.learners import InContext, Learner
+from jaxadapt.core.learners import InContext
 from jaxadapt.core.spaces import Box
+from jaxadapt.nets.exact import ExactNet
 from jaxadapt.nets.gadgets import tent
 from jaxadapt.nets.signals import network
 from jaxadapt.paper.constant import midrange_lemma
 from jaxadapt.paper.hard import Tent
+from jaxadapt.runtime.arguments import whole_number
 
 
 class SingleTask(Family):
     """The tent map folded `folds` times, which a network of 6 parameters a fold computes."""
 
     def __init__(self, folds: int = 2) -> None:
-        self.task = Tent(folds)
+        self.task = Tent(whole_number("folds", folds, 0, 10))
+        self.net = network(lambda v: tent(v[0], self.task.folds), inputs=1)
         super().__init__(lambda _, x: self.task(x), (), Box(0, 1))
 
-    def known_learners(self, queries: int, weights: int | None) -> Mapping[str, Learner]:
-        net = network(lambda v: tent(v[0], self.task.folds), inputs=1)
-        return {"the task as a network": InContext([], net)}
-
     def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
-        return [midrange_lemma(1, highest=1)]
+        yield midrange_lemma(1, highest=1)
+        exact, pieces = ExactNet(self.net), 2**self.task.folds
+        bends = {*exact.along([0], [1]), *(Fraction(j, pieces) for j in range(pieces + 1))}
+        equal = all(exact([t]) == [self.task.exact(t)] for t in bends)
+        if equal and (weights is None or self.net.size <= weights):
+            reason = f"a network of size {self.net.size} equals the task wherever either bends"
+            yield Lemma("IC_R", "upper", Bound(0, Strength.PROVED, reason), InContext([], self.net))
 
     def __repr__(self) -> str:
         return f"SingleTask({self.task.folds})"

@@ -14,6 +14,7 @@ from jaxadapt.paper.hats.address import counterexample
 from jaxadapt.paper.path.family import CubicalPath
 from jaxadapt.paper.scenarios import SETTINGS, Scenario, Setting
 from jaxadapt.runtime.arguments import whole_number
+from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import progress
 
 Outcome = tuple[list[Scenario], list[Claim]]
@@ -40,13 +41,14 @@ class Verification:
         return "\n".join([*scenarios, *map(str, self.claims)])
 
 
+@on_this_host()
 def verify(
     scenario: str | None = None,
     *,
     queries: int | None = None,
     weights: int | None = None,
-    dim: int = 2,
-    depth: int = 4,
+    dim: int = 1,
+    depth: int = 5,
     eta: float = 0.25,
     seconds: float = 30.0,
     seed: int = 0,

@@ -13,8 +13,9 @@ from jaxadapt.regimes.evidence import Budget
 from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.general import general_findings
 from jaxadapt.regimes.ledger import Ledger
-from jaxadapt.regimes.training import train_both
+from jaxadapt.regimes.training import can_train, train_both
 from jaxadapt.runtime.arguments import number_between, whole_number
+from jaxadapt.runtime.hosts import on_this_host
 
 Learners = Iterable[Learner] | Mapping[str, Learner]
 
@@ -34,6 +35,7 @@ def compare(
 def compare(
     family: Family, queries: int, weights: Sequence[int], **options: Any
 ) -> list[Comparison]: ...
+@on_this_host()
 def compare(  # type: ignore[misc]
     family: Family,
     queries: Any,
@@ -114,6 +116,8 @@ def _undecided(ledger: Ledger, budgets: list[Budget], kind: str) -> list[Budget]
 
 def _trained(family: Family, budget: Budget, seed: int, seconds: float) -> Findings:
     queries, weights = budget.queries, budget.weights or 0
+    if not can_train(family, queries):
+        return Findings()
     trained = train_both(family, queries=queries, weights=weights, seed=seed, seconds=seconds)
     named = {"trained in-context learner": trained.in_context, "trained agent": trained.agent}
     return Findings(entrants=[Entrant(name, learner) for name, learner in named.items() if learner])

@@ -15,8 +15,8 @@ ROUNDING = 1e-12
 """Ends that differ by this share of the family's largest value agree up to rounding."""
 ESTIMATED_AGREEMENT = 1e-3
 """Estimated ends agree if they differ by this share of the larger one."""
-PROOF_SLACK = 1e-9
-"""A proof that is looser than an estimate by this share of the largest value is shown for it."""
+PROOF_SLACK = 1e-10
+"""Enclosures round outwards, so a proof of 0 reaches only this share of the largest value."""
 
 
 class Contradiction(ValueError):
@@ -146,7 +146,7 @@ class Comparison(Mapping[str, Regime]):
             share = ESTIMATED_AGREEMENT * (strength == Strength.ESTIMATED)
             if max(values) < math.inf and max(values) - min(values) <= self._slack(share, values):
                 doubt = weakest(strength, *(end.strength for end in ends))
-                return Relation("=", doubt, f"all four ends agree at {max(values):.6g}")
+                return Relation("=", doubt, f"all four ends agree at {min(values):.6g}")
             for worse, better, names in ((a, b, (first, second)), (b, a, (second, first))):
                 if worse.lower > better.upper + self._slack(share, [worse.lower]):
                     return Relation(

@@ -7,12 +7,11 @@ from functools import cached_property
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import REGIMES, Family, Lemma
 from jaxadapt.core.learners import Learner, require_learner
-from jaxadapt.measure.certify import certify
-from jaxadapt.measure.certify.lowering.rules import NoRuleError
+from jaxadapt.measure.certify import NoRuleError, certify
 from jaxadapt.measure.results import MeasurementError, WorstCase
 from jaxadapt.measure.snapshots import magnitude
 from jaxadapt.measure.worst_case import worst_case
-from jaxadapt.regimes.comparison import ESTIMATED_AGREEMENT, ROUNDING, Comparison, Regime
+from jaxadapt.regimes.comparison import ESTIMATED_AGREEMENT, PROOF_SLACK, Comparison, Regime
 from jaxadapt.regimes.evidence import Budget, Evidence, regime_of
 from jaxadapt.regimes.findings import Entrant, Findings
 
@@ -55,6 +54,8 @@ class Ledger:
             elif lemma.learner:  # realizable, so its own size says where it counts
                 self._enter_error(lemma.learner, lemma.bound)
         for entrant in findings.entrants:
+            if any(evidence.lemma.learner is entrant.learner for evidence in self.evidence):
+                continue  # one learner may serve many budgets
             if entrant.error:
                 self._enter_error(entrant.learner, entrant.error, entrant.name)
             else:
@@ -76,7 +77,7 @@ class Ledger:
         """Enter a certificate for a measured learner, if `certify` covers its operations."""
         family, scale = self.family.relaxed(), self.magnitude or 1
         if family is self.family:
-            tol = (ESTIMATED_AGREEMENT * result.lower + ROUNDING * scale) / 2
+            tol = (ESTIMATED_AGREEMENT * result.lower + PROOF_SLACK * scale) / 2
         else:
             tol = _RELAXED_TOL * scale
         try:

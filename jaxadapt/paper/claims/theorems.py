@@ -1,6 +1,5 @@
 """Theorems 4.1 to 4.3, part by part, read off a scenario's brackets."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,7 +14,8 @@ from jaxadapt.paper.hats.address import AddressSpike
 from jaxadapt.paper.hats.value import PointedValue
 from jaxadapt.paper.path.family import CubicalPath
 from jaxadapt.paper.scenarios import Scenario
-from jaxadapt.regimes.comparison import ROUNDING, Comparison
+from jaxadapt.paper.single import SingleTask
+from jaxadapt.regimes.comparison import PROOF_SLACK, ROUNDING, Comparison
 from jaxadapt.regimes.indistinguishable import indistinguishable
 
 
@@ -28,9 +28,11 @@ def theorems_on(scenario: Scenario) -> list[Claim]:
         return list(_pointed_value(family, comparison))
     if isinstance(family, AddressSpike):
         return list(_address_spike(family, comparison))
+    if not isinstance(family, SingleTask):
+        return []
     return [
         Claim.under(
-            {"that the task fits in m weights": _fits(comparison, "the task as a network")},
+            {f"m >= {family.net.size}": (comparison.weights or 0) >= family.net.size},
             "No advantage",
             "On one task that fits in m weights, IC_G = A_G and IC_R = A_R.",
             related(comparison, "IC_R", "=", "A_R"),
@@ -148,8 +150,8 @@ def _fits(comparison: Comparison, name: str) -> bool:
 
 def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check]:
     """The regime's error is 0 up to rounding, and so is that of the learner from the proof."""
-    rounding = ROUNDING * comparison.magnitude or math.ulp(0)
-    return error_below(comparison, regime, rounding), _measured_below(comparison, name, rounding)
+    proof, rounding = (share * (comparison.magnitude or 1) for share in (PROOF_SLACK, ROUNDING))
+    return error_below(comparison, regime, proof), _measured_below(comparison, name, rounding)
 
 
 def _measured_below(comparison: Comparison, name: str, error: float) -> Check:

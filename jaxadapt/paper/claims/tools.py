@@ -7,13 +7,15 @@ from typing import cast
 import numpy as np
 
 from jaxadapt.core.bounds import Strength
+from jaxadapt.core.family import Family
 from jaxadapt.core.learners import InContext
+from jaxadapt.core.spaces import Box
+from jaxadapt.measure.certify import certify
 from jaxadapt.nets.exact import ExactNet
 from jaxadapt.nets.gadgets import bump, product, tent
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.signals import network
 from jaxadapt.nets.transformer import Transformer
-from jaxadapt.paper.certificates import certify_product
 from jaxadapt.paper.claims.verdicts import Check, Claim
 from jaxadapt.paper.hard import HardFunction
 from jaxadapt.paper.hats.value import PointedValue
@@ -81,13 +83,17 @@ def transformer_conversion(seed: int) -> Claim:
 
 
 def multiplication(folds: int = 3) -> Claim:
-    error, certificate = 0.25 ** (folds + 1), certify_product(folds)
-    sizes = [network(lambda v, k=k: product(v[0], v[1], k), 2).size for k in range(1, 25)]  # type: ignore[misc]
+    def multiplier(folds: int) -> ReluNet:
+        return network(lambda v: product(v[0], v[1], folds), inputs=2)
+
+    error, products = 0.25 ** (folds + 1), Family(lambda _, x: x[0] * x[1], (), Box(0, [1, 1]))
+    certificate = certify(products, InContext([], multiplier(folds)), tol=1e-9)
+    sizes = [multiplier(k).size for k in range(1, 25)]
     return Claim.judged(
         "Lemma B.1",
         "A network of size O(log(1/eps)) multiplies on [0, 1]^2 to within eps.",
         Check.of(
-            certificate.upper <= 1.01 * error,
+            certificate.upper <= error + 2e-9,
             certificate.upper_bound.strength,
             f"with k = {folds} folds its error is in [{certificate.lower:.6g}, "
             f"{certificate.upper:.6g}], where 4^-(k+1) = {error:.6g}",

@@ -1,0 +1,130 @@
+"""How `compare` turns evidence into brackets and relations."""
+
+import jax.numpy as jnp
+import pytest
+
+import jaxadapt as ja
+from jaxadapt import nets, paper
+from jaxadapt.regimes.comparison import Contradiction
+from jaxadapt.regimes.evidence import Budget
+from jaxadapt.regimes.findings import Findings
+from jaxadapt.regimes.ledger import Ledger
+
+UNIT = ja.Box(0, 1)
+
+
+def told(*facts, dim=1, at=(4, 10), asked=(4, 10)):
+    """The comparison that follows from `(regime, end, value, strength)` facts alone."""
+    ledger = Ledger(ja.Family(lambda t, x: t, UNIT, ja.Box([0] * dim, 1)), seed=0)
+    ledger.magnitude = 1.0
+    lemmas = [ja.Lemma(regime, end, ja.Bound(*bound, "given")) for regime, end, *bound in facts]
+    ledger.enter(Findings(lemmas), Budget(*at))
+    return ledger.comparison(Budget(*asked))
+
+
+def ends(comparison):
+    return {name: (regime.lower, regime.upper) for name, regime in comparison.items()}
+
+
+def test_bounds_flow_only_along_the_orderings():
+    inf = float("inf")
+    assert ends(told(("IC_G", "lower", 1, "proved"), ("IC_G", "upper", 2, "proved"))) == {
+        "IC_G": (1, 2), "A_G": (0, 2), "IC_R": (1, inf), "A_R": (0, inf),
+    }  # fmt: skip
+    assert ends(told(("A_R", "lower", 1, "proved"), ("A_R", "upper", 2, "proved"))) == {
+        "IC_G": (0, inf), "A_G": (0, 2), "IC_R": (1, inf), "A_R": (1, 2),
+    }  # fmt: skip
+
+
+def test_proposition_4_1_needs_a_weight_for_each_coordinate():
+    assert told(("IC_R", "upper", 2, "proved"), dim=10)["A_R"].upper == 2
+    assert told(("IC_R", "upper", 2, "proved"), dim=11)["A_R"].upper == float("inf")
+    assert told(("A_R", "lower", 2, "proved"), dim=11)["IC_R"].lower == 0
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [((5, 11), (0, 2)), ((3, 9), (1, float("inf"))), ((5, 9), (0, float("inf")))],
+)
+def test_bounds_flow_between_budgets(asked, expected):
+    facts = ("A_R", "lower", 1, "proved"), ("A_R", "upper", 2, "proved")
+    assert ends(told(*facts, asked=asked))["A_R"] == expected
+
+
+@pytest.mark.parametrize(
+    ("fixed", "adaptive", "expected"),
+    [
+        ((0.5, 1, "proved"), (0, 0.4, "proved"), ("<", "proved")),
+        ((0.5, 1, "proved"), (0, 0.4, "estimated"), ("<", "estimated")),
+        ((0.5, 1, "numerical"), (0, 0.4, "proved"), ("<", "numerical")),
+        ((0.5, 1, "proved"), (0, 0.5, "proved"), ("?", "estimated")),
+        ((0.5, 0.5, "proved"), (0.5, 0.5, "proved"), ("=", "proved")),
+        ((0.5, 0.5, "numerical"), (0.5 - 1e-14, 0.5 - 1e-14, "proved"), ("=", "numerical")),
+        ((0.5, 0.5, "proved"), (0.4999, 0.4999, "proved"), ("<", "proved")),
+        ((0.5, 0.5, "estimated"), (0.4999, 0.4999, "estimated"), ("=", "estimated")),
+    ],
+)
+def test_relations_follow_from_the_ends(fixed, adaptive, expected):
+    comparison = told(
+        *(
+            (regime, end, value, strength)
+            for regime, (lower, upper, strength) in (("IC_G", fixed), ("A_G", adaptive))
+            for end, value in (("lower", lower), ("upper", upper))
+        )
+    )
+    relation = comparison.relation("IC_G", "A_G")
+    assert (relation.symbol, relation.strength) == expected
+    assert comparison.relation("A_G", "IC_G").symbol == expected[0].replace("<", ">")
+
+
+def test_an_estimate_gives_way_and_bounds_that_cross_are_an_error():
+    assert ends(told(("A_G", "lower", 2, "estimated"), ("A_G", "upper", 1, "estimated")))[
+        "A_G"
+    ] == (0, 1)
+    assert ends(told(("A_G", "lower", 2, "proved"), ("A_G", "upper", 1, "estimated")))["A_G"] == (
+        2,
+        2,
+    )
+    with pytest.raises(Contradiction, match="at least 2"):
+        told(("A_G", "lower", 2, "proved"), ("IC_R", "upper", 1, "numerical"))
+
+
+def test_a_certificate_finds_what_the_search_missed():
+    class Needle(ja.Family):
+        def known_learners(self, queries, weights):
+            return {"zero": ja.InContext([], nets.affine([[0.0]]))}
+
+    family = Needle(lambda _, x: jnp.maximum(1 - abs(x - 0.4321987) * 1e11, 0), (), UNIT)
+    ledger, budget = Ledger(family, seed=0), Budget(0, 1)
+    ledger.consult_family(budget)
+    assert str(ledger.comparison(budget)["IC_R"].upper_bound) == "0 (estimated)"
+    ledger.prove(*ledger.unproved([budget])[0], seconds=60)
+    regime = ledger.comparison(budget)["IC_R"]
+    assert (regime.upper, regime.upper_bound.strength) == (pytest.approx(1, 1e-3), "proved")
+
+
+def test_curves_with_a_users_learner():
+    family = paper.CubicalPath(1, 3)
+    own = ja.InContext([[0.25]], lambda context, x: 0.0)
+    curve = ja.compare(family, queries=[1, 2], learners={"mine": own}, seconds=1e-3)
+    assert [(c["IC_G"].lower, c["A_G"].upper) for c in curve] == [(1, 1), (0.5, 0.5)]
+    assert curve[0].measured["mine"][1].lower == pytest.approx(3)
+    assert curve[1]["IC_G"].learner.budget == 2
+    with pytest.raises(KeyError, match="weights="):
+        curve[0]["A_R"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"queries": -1}, "queries"),
+        ({"queries": []}, "at least one"),
+        ({"queries": 1, "weights": 0}, "weights"),
+        ({"queries": 1, "seconds": 0}, "seconds"),
+        ({"queries": 1, "learners": [print]}, r"learners\[0\]"),
+        ({"queries": 0, "learners": [ja.InContext([0.5], print)]}, "asks 1 queries"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ja.compare(paper.SingleTask(), **options)
