@@ -47,7 +47,7 @@ ZERO = Bound(0.0, Strength.PROVED, "no error is negative")
 UNBOUNDED = Bound(math.inf, Strength.ESTIMATED, "no upper bound is known")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Bracket:
     """`lower <= true value <= upper`, where the true value is that of real arithmetic."""
 
@@ -62,5 +62,7 @@ class Bracket:
     def upper(self) -> float:
         return self.upper_bound.value
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"[{self.lower_bound}, {self.upper_bound}]"
+
+    __str__ = __repr__

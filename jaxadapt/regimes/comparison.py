@@ -42,17 +42,16 @@ class Regime(Bracket):
             learner = min(attaining, key=lambda lemma: lemma.bound.value).learner
         return cls(lower.bound, upper.bound, learner, tuple(lemmas))
 
-    def at_least(self, strength: Strength) -> Bracket:
+    def at_least(self, strength: Strength | str) -> Bracket:
         """The tightest bracket whose ends are both at least this strong."""
-        strong = [lemma for lemma in self.evidence if lemma.bound.strength.doubt <= strength.doubt]
+        doubt = Strength(strength).doubt
+        strong = [lemma for lemma in self.evidence if lemma.bound.strength.doubt <= doubt]
         lowers = [ZERO, *(lemma.bound for lemma in strong if lemma.end == "lower")]
         uppers = [UNBOUNDED, *(lemma.bound for lemma in strong if lemma.end == "upper")]
         return Bracket(
             min(lowers, key=lambda bound: (-bound.value, bound.strength.doubt)),
             min(uppers, key=lambda bound: (bound.value, bound.strength.doubt)),
         )
-
-    __repr__ = Bracket.__str__
 
 
 def _consistent(name: RegimeName, known: Sequence[Lemma], rounding: float) -> list[Lemma]:
