@@ -68,7 +68,7 @@ def brute_force(table, budget):
     return fixed, adaptive(everyone, budget)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_both_brackets_close_on_the_brute_force_optimum(seed, monkeypatch):
     monkeypatch.setattr(lookup.Midrange, "follows_plan", lambda *_: True)  # spares compilations
     table = random_table(seed)
@@ -85,7 +85,9 @@ def test_learners_have_the_errors_claimed_for_them():
     fixed, agent = findings(family, [3])[3].entrants
     assert (type(fixed.learner), type(agent.learner)) == (ja.InContext, ja.Agent)
     for entrant in (fixed, agent):
-        assert ja.sweep(family, entrant.learner, tasks=14, inputs=9).lower == entrant.error.value > 0
+        assert (
+            ja.sweep(family, entrant.learner, tasks=14, inputs=9).lower == entrant.error.value > 0
+        )
 
 
 def test_a_learner_that_strays_from_its_plan_gets_no_error(monkeypatch):

@@ -137,9 +137,12 @@ def test_a_single_task_and_no_queries():
     assert replayed(ja.Family(lambda _, x: x, (), UNIT), fixed([])).lower == 0
 
 
-def test_a_seed_fixes_the_result():
+def test_a_seed_fixes_the_result_and_a_new_one_compiles_nothing(compilations):
     one, other = (ja.indistinguishable(gallery.ramps(), bisection(4), seed=5) for _ in range(2))
     assert (one.tasks, one.x) == (other.tasks, other.x)
+    compilations.clear()
+    assert ja.indistinguishable(gallery.ramps(), bisection(4), seed=6).tasks != one.tasks
+    assert not compilations
 
 
 class Advised(ja.Family):
