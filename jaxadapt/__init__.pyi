@@ -2,6 +2,7 @@ from . import gallery as gallery
 from . import nets as nets
 from . import paper as paper
 from . import plots as plots
+from . import report as report
 from . import study as study
 from .core.bounds import Bound as Bound
 from .core.bounds import Strength as Strength

@@ -1,8 +1,6 @@
 """The main job: the four scenarios, and a verdict on each claim."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +13,7 @@ from jaxadapt.paper.path.family import CubicalPath
 from jaxadapt.paper.scenarios import SETTINGS, Scenario, Setting
 from jaxadapt.runtime.arguments import whole_number
 from jaxadapt.runtime.hosts import on_this_host
-from jaxadapt.runtime.progress import progress
+from jaxadapt.runtime.progress import side_by_side
 
 Outcome = tuple[list[Scenario], list[Claim]]
 
@@ -77,7 +75,7 @@ def verify(
         jobs.append(lambda: ([], [refutation(*counterexample(), seed)]))
     if scenario is None:
         jobs.append(lambda: ([], tools.claims(settings["pointed-value"], path.eta, seed)))
-    outcomes = _side_by_side(jobs)
+    outcomes = side_by_side(jobs, "verify")  # most time goes to compiling, outside Python's lock
     claims = [claim for _, claims in outcomes for claim in claims]
     return Verification([s for found, _ in outcomes for s in found], sorted(claims, key=_place))
 
@@ -85,18 +83,6 @@ def verify(
 def _judged(setting: Setting, seconds: float, seed: int) -> Outcome:
     scenario = setting.measured(seconds=seconds, seed=seed)
     return [scenario], theorems_on(scenario)
-
-
-def _side_by_side(jobs: list[Callable[[], Outcome]]) -> list[Outcome]:
-    """Most of the time goes to compiling, which runs outside Python's lock."""
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        futures = [pool.submit(job) for job in jobs]
-        for future in progress(as_completed(futures), "verify", len(futures)):
-            future.result()
-        return [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _place(claim: Claim) -> tuple[bool, str]:

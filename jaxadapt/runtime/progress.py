@@ -1,12 +1,38 @@
-"""Progress bars for long work. They appear after a second, and never in a pipe."""
+"""Long work: its progress bars, and running several jobs at once so that Ctrl-C stops them all."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextvars import ContextVar
+from threading import Event
 from typing import TypeVar
 
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
 
+_abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
+"""Within a job of `side_by_side`, the event that tells it to stop."""
 
-def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
-    return tqdm(items, label, total, leave=False, disable=None, delay=1)
+
+def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
+    """`items`, with a bar that appears after a second, and never in a pipe or within a job."""
+    abandoned = _abandoned.get()
+    for item in tqdm(items, label, total, leave=False, disable=abandoned and True, delay=1):
+        if abandoned and abandoned.is_set():
+            raise CancelledError
+        yield item
+
+
+def side_by_side(jobs: Sequence[Callable[[], Item]], label: str) -> list[Item]:
+    """The jobs' results, from a thread for each core. An error stops the others at their next step."""
+    abandoned = Event()
+    pool = ThreadPoolExecutor(os.cpu_count(), initializer=_abandoned.set, initargs=(abandoned,))
+    try:
+        futures = [pool.submit(job) for job in jobs]
+        for future in progress(as_completed(futures), label, len(futures)):
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        abandoned.set()
+        pool.shutdown(wait=False, cancel_futures=True)
