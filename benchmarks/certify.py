@@ -23,7 +23,9 @@ ACAS_BOX = [0.6, -0.5, -0.5, 0.45, -0.5], [0.679857769, 0.5, 0.5, 0.5, -0.45]
 
 
 def seeded() -> Iterator[Problem]:
-    gap = nets.network(lambda v: nets.product(*v, folds=4) - nets.product(*v, folds=6), inputs=2)
+    gap = nets.network(
+        lambda v: nets.product(v[0], v[1], 4) - nets.product(v[0], v[1], 6), inputs=2
+    )
     yield "products", gap.to_layers(), [0, 0], [1, 1]
     for dim, width, depth in (2, 64, 3), (4, 32, 6), (5, 64, 3), (3, 256, 2):
         rng, shapes = np.random.default_rng(dim), pairwise([dim, *[width] * depth, 1])

@@ -51,7 +51,7 @@ def torch_crown(layers: Layers) -> Bounder:
 
 def immrax_crown(layers: Layers) -> Bounder:
     """immrax's `crown`, compiled once for a full batch."""
-    import immrax
+    import immrax  # type: ignore[import-not-found]
     import jax
 
     jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]

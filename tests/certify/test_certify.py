@@ -158,7 +158,7 @@ def ripples(x):
 
 @pytest.mark.parametrize("ticks", [1, 30, 300, 1000])
 def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
-    monkeypatch.setattr(driver, "_CLIMB_SECONDS", math.inf)
+    monkeypatch.setattr(driver, "_FEW_DIMENSIONS", 6)
     clock = type("Clock", (), {"monotonic": itertools.count().__next__})
     for module in driver, routine:
         monkeypatch.setattr(module, "time", clock)

@@ -33,8 +33,6 @@ _GRACE = 0.25
 """The first bound gets at least this many seconds, however long the tracing took."""
 _MANY_BATCHES = 512
 _FEW_DIMENSIONS = 4
-_CLIMB_SECONDS = 1.5
-"""About the least that a search for a witness takes."""
 _MOST_LISTED = 2**13
 _REPLAYS = 4
 """How many doubtful points of a batch are replayed to see whether they are faults."""
@@ -164,14 +162,18 @@ class _Search:
     def _dragging(self) -> bool:
         """Whether the run is long, and has too many dimensions for boxes to find a good witness."""
         spent, left = time.monotonic() - self.started, self.deadline - time.monotonic()
-        long = self.batches > _MANY_BATCHES or spent > left / 3
+        last_chance = spent > left / 3 and left < 2 * self._climb_seconds()
+        long = self.batches > _MANY_BATCHES or last_chance
         return long and int((~self.prover.integer).sum()) > _FEW_DIMENSIONS
+
+    def _climb_seconds(self) -> float:
+        """About what a search for a witness takes, compilation included."""
+        return 1.5 + len(self.prover.routine.plan) / 100 + self.problem.work / 2**15
 
     def _climb(self) -> None:
         """Try what the search of `worst_case` finds, once, if there is time for it."""
         problem, prover = self.problem, self.prover
-        seconds = _CLIMB_SECONDS + len(prover.routine.plan) / 100 + problem.work / 2**15
-        if self.climbed or time.monotonic() + seconds > self.deadline:
+        if self.climbed or time.monotonic() + self._climb_seconds() > self.deadline:
             return
         rows, _ = maximise(
             Partial(Problem.error, problem),  # type: ignore[no-untyped-call]

@@ -11,7 +11,6 @@ from jaxadapt.measure.certify.arithmetic.cases import Cases
 from jaxadapt.measure.certify.arithmetic.forms import Enclosure
 from jaxadapt.measure.certify.arithmetic.intervals import Interval, Mask
 from jaxadapt.measure.certify.arithmetic.symbols import Symbols
-from jaxadapt.measure.certify.boxes import Boxes
 from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.walk import record
 from jaxadapt.measure.certify.routine import Routine
@@ -76,13 +75,11 @@ class Prover:
         sound = finite & (excess.span.hi <= 0).all(axis=1)
         return np.where(sound, abs(error.span).lo[:, 0], 0), ~sound
 
-    def on(self, boxes: Boxes, deadline: float) -> tuple[Outcome, Symbols]:
-        room = MOST_TERMS // len(boxes)
+    def on(self, boxes: Interval, cases: Cases, deadline: float) -> tuple[Outcome, Symbols]:
+        room = MOST_TERMS // len(boxes.lo)
         capacity = min(room // self.routine.width, int(room**0.5) // 2)
-        symbols = Symbols(self.dim, capacity, Cases(boxes.assumptions))
-        return self._run(
-            symbols, Enclosure.coordinates(Interval(boxes.lo, boxes.hi)), deadline
-        ), symbols
+        symbols = Symbols(self.dim, capacity, cases)
+        return self._run(symbols, Enclosure.coordinates(boxes), deadline), symbols
 
     def _run(self, symbols: Symbols, inputs: Enclosure, deadline: float) -> Outcome:
         error, excess, everything = (

@@ -19,15 +19,14 @@ Cells = Any
 Operation = Callable[..., Enclosure]
 
 MOST_STEPS = 20_000
-MOST_ELEMENTS = 2**20
-"""The most varying values in one array."""
+MOST_CELLS = 2**23
 
 
-def require_within(steps: int, size: int = 0) -> None:
-    if steps > MOST_STEPS or size > MOST_ELEMENTS:
+def _require_within(steps: int, cells: int = 0) -> None:
+    if steps > MOST_STEPS or cells > MOST_CELLS:
         raise ValueError(
             f"certify unrolls the family and the learner, and takes up to {MOST_STEPS:,} "
-            f"operations on up to {MOST_ELEMENTS:,} values each; use worst_case instead"
+            f"operations on {MOST_CELLS:,} values in all; use worst_case instead"
         )
 
 
@@ -68,7 +67,7 @@ class Tape:
     def charge(self, ahead: int = 0) -> None:
         """Count one operation, and refuse a program that has too many, or will have."""
         self._charged += 1
-        require_within(self._charged + ahead)
+        _require_within(self._charged + ahead)
 
     def constant(self, value: Any) -> Cells:
         if isinstance(value, Interval):
@@ -93,6 +92,7 @@ class Tape:
         return np.asarray((span.lo == value) & (span.hi == value))
 
     def elementwise(self, operation: Operation, *arrays: Cells, settings: Any = ()) -> Cells:
+        _require_within(0, np.broadcast(*arrays).size)
         stacked = np.array(np.broadcast_arrays(*arrays))
         fixed = (stacked < 0).all(axis=0)
         result = np.empty(fixed.shape, np.intp)
@@ -110,8 +110,9 @@ class Tape:
             return self._store(operation(Symbols(), *operands, *settings).span).ravel()
         key = operation, settings, *(cells.tobytes() for cells in arrays)
         if key not in self._known:
-            require_within(len(self.steps), size)
-            start = self._starts[len(self.steps)] = self.steps[-1].first_cell + self.steps[-1].size
+            start = self.steps[-1].first_cell + self.steps[-1].size
+            _require_within(len(self.steps), start + size)
+            self._starts[len(self.steps)] = start
             self.steps.append(
                 Step(operation, list(map(self.operand, arrays)), settings, start, size)
             )

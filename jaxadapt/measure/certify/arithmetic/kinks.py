@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxadapt.measure.certify.arithmetic.forms import Enclosure, Form, allowing
 from jaxadapt.measure.certify.arithmetic.intervals import EPS, Indices, Interval
-from jaxadapt.measure.certify.arithmetic.planes import planes
+from jaxadapt.measure.certify.arithmetic.planes import ceiling
 from jaxadapt.measure.certify.arithmetic.symbols import Kinks, Slots, Symbols
 from jaxadapt.runtime.arguments import Floats
 
@@ -37,16 +37,6 @@ def maximum(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
     if not np.isfinite(blend.slack).all():
         blend = a.form.where(kink.slope == 1, b.form.where(kink.slope == 0, blend))
     return kink.enclose(a.span.maximum(b.span), blend, np.ones(()))
-
-
-def _both_signs(form: Form) -> Form:
-    """The elements, then their negatives."""
-    return Form(
-        np.concatenate([form.centre, -form.centre], axis=-1),
-        np.concatenate([form.terms, -form.terms], axis=-1),
-        np.concatenate([form.slack, form.slack], axis=-1),
-        np.concatenate([form.size, form.size], axis=-1),
-    )
 
 
 class _Relaxation:
@@ -88,11 +78,12 @@ class _Relaxation:
         return symbols.slots(depth > 4 * self.form.slack, depth)
 
     def _refine(self, symbols: Symbols, slots: Slots) -> None:
-        """Bound the arguments that may cross 0 again, this time through the earlier kinks."""
-        top = next(planes(symbols, rows := _both_signs(self.form.map(slots.take))), rows).highest()
-        above, below = np.split(top, 2, axis=1)
-        slots.put(self.span.hi, np.fmin(slots.take(self.span.hi), above))
-        slots.put(self.span.lo, np.fmax(slots.take(self.span.lo), -below))
+        """Bound the end that is nearer to 0 again, this time through the earlier kinks."""
+        lo, hi = slots.take(self.span.lo), slots.take(self.span.hi)
+        upper_end = hi < -lo
+        end = ceiling(symbols, self.form.map(slots.take).scaled(np.where(upper_end, 1.0, -1.0)))
+        slots.put(self.span.lo, np.where(upper_end, lo, np.fmax(lo, -end)))
+        slots.put(self.span.hi, np.where(upper_end, np.fmin(hi, end), hi))
 
     def _name(self, symbols: Symbols) -> None:
         """Give each crossing a symbol: a new one, or that of an earlier kink in the same place."""

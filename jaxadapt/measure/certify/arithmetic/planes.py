@@ -18,15 +18,20 @@ _STEPS = (0.5, 0.25, 0.125)
 """How far the lines turn in each round of descent."""
 
 
+def ceiling(symbols: Symbols, form: Form) -> Floats:
+    """An upper bound from one substitution. This overwrites `form.terms`."""
+    blocks = _behind(symbols, form)
+    return _substituted(form, blocks, _first_lines(blocks)).highest()
+
+
 def planes(symbols: Symbols, form: Form) -> Iterator[Form]:
-    """Forms that are each at least `form`. The first is cheap, and later ones tend to be lower."""
-    blocks = [kinks for kinks in symbols.kinks if kinks.start < len(form.terms)]
-    if blocks:
-        lines = [kinks.slope.T[..., None].round() for kinks in blocks]  # the lesser area
-        yield (plane := _substituted(form, blocks, lines))
+    """Forms that are each at least `form`, from a few rounds of descent on the lines."""
+    if blocks := _behind(symbols, form):
+        lines = _first_lines(blocks)
+        yield (plane := _substituted(form.map(np.copy), blocks, lines))
         for step in _STEPS:
             lines = _turned(plane, blocks, lines, step)
-            yield (plane := _substituted(form, blocks, lines))
+            yield (plane := _substituted(form.map(np.copy), blocks, lines))
 
 
 def given(conditions: Sequence[tuple[Mask, Form]], form: Form) -> Iterator[Form]:
@@ -41,22 +46,33 @@ def given(conditions: Sequence[tuple[Mask, Form]], form: Form) -> Iterator[Form]
             yield (form := (form + condition.scaled(factor)).where(helps, form))
 
 
+def _behind(symbols: Symbols, form: Form) -> list[Kinks]:
+    return [kinks for kinks in symbols.kinks if kinks.start < len(form.terms)]
+
+
+def _first_lines(blocks: Sequence[Kinks]) -> list[Floats]:
+    """Whichever of 0 and 1 leaves less area under the kink."""
+    return [kinks.slope.T[..., None].round() for kinks in blocks]
+
+
 def _tilt(kinks: Kinks, line: Floats) -> Floats:
     return (line - kinks.slope.T[..., None]) / kinks.gap.T[..., None]
 
 
 def _substituted(form: Form, blocks: Sequence[Kinks], lines: Sequence[Floats]) -> Form:
-    terms, centre = form.terms.copy(), form.centre.copy()
+    """This overwrites `form.terms`."""
+    terms, centre = form.terms, form.centre.copy()
     errors = np.zeros((len(centre), 2, centre.shape[1]))
     for kinks, line in zip(blocks[::-1], lines[::-1], strict=True):
-        if not (negative := np.minimum(terms[kinks.columns], 0)).any():
+        if terms[kinks.columns].min() >= 0:
             continue
-        z, gain = kinks.argument, (negative * _tilt(kinks, line)).swapaxes(0, 1)
+        z, gain = kinks.argument, np.minimum(terms[kinks.columns], 0)
+        errors -= kinks.risk @ gain.swapaxes(0, 1)
+        gain *= _tilt(kinks, line)
         update = np.empty_like(terms[: len(z.terms)])
-        np.matmul(z.terms.swapaxes(0, 1), gain, out=update.swapaxes(0, 1))
+        np.matmul(z.terms.swapaxes(0, 1), gain.swapaxes(0, 1), out=update.swapaxes(0, 1))
         terms[: len(update)] += update
-        centre += (z.centre[:, None] @ gain)[:, 0]
-        errors += np.stack([z.slack, z.size], axis=1) @ abs(gain)
+        centre += (z.centre[:, None] @ gain.swapaxes(0, 1))[:, 0]
     size = form.size + errors[:, 1]
     return Form(centre, terms, allowing(form.slack + errors[:, 0], size, len(terms) + 4), size)
 

@@ -1,6 +1,7 @@
 """The unknowns that forms are linear in: a box's coordinates, then what each relaxation leaves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Slots:
         """The chosen elements, and 0 in unused slots."""
         flat = values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
         taken = flat.take(self.places, axis=-1)
-        taken[..., ~self.used] = 0
+        np.copyto(taken, 0, where=~self.used)
         return taken
 
     def put(self, target: Floats, values: Floats) -> None:
@@ -66,6 +67,12 @@ class Kinks(Block):
     gap: Floats
     fingerprint: Floats
     """Nearly equal for arguments that are multiples of each other; NaN in unused slots."""
+
+    @cached_property
+    def risk(self) -> Floats:
+        """The most slack and size, on axis 1, that a substitution brings for each unit replaced."""
+        steepest = np.maximum(self.slope, 1 - self.slope) / self.gap
+        return np.stack([self.argument.slack, self.argument.size], axis=1) * steepest[:, None]
 
 
 class Symbols:

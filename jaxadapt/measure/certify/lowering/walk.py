@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -150,8 +149,8 @@ def _cond(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
 def _composite(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     """An operation that JAX itself defines by simpler ones, such as `searchsorted`."""
     call = compiled(lambda *values: eqn.primitive.bind(*values, **eqn.params))
-    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
-    return _inline(t, call.trace(*shapes).lojax.jaxpr, operands)  # type: ignore[attr-defined]
+    examples = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
+    return _inline(t, call.trace(*examples).lojax.jaxpr, operands)  # type: ignore[attr-defined]
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond, "call_hi_primitive": _composite}
