@@ -41,7 +41,7 @@ def torch_block(layers: Layers, *, compile: bool = False) -> Block:
 
     torch.compiler.reset()
     run = torch.compile(block, dynamic=False) if compile else block
-    return torch.inference_mode()(lambda *arrays: run(*map(torch.from_numpy, arrays)))  # type: ignore[no-any-return]
+    return torch.inference_mode()(lambda *arrays: run(*map(torch.from_numpy, arrays)))
 
 
 def vmap_block(layers: Layers) -> Block:

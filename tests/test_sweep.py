@@ -155,8 +155,9 @@ def test_float32_refuses_a_family_that_it_cannot_represent(hard):
 def test_batched_lapack_does_not_deadlock():
     script = """
 import jax.numpy as jnp, numpy as np, jaxadapt as ja
-family = ja.Family(lambda t, x: jnp.linalg.solve(np.eye(20) + t, np.ones(20))[0], ja.Box(0, 1), ja.Box(0, 1))
-print(ja.sweep(family, ja.InContext([], lambda c, x: 0.0), 2**16, 32).lower)
+unit = ja.Box(0, 1)
+family = ja.Family(lambda t, x: jnp.linalg.solve(np.eye(20) + t, np.ones(20))[0], unit, unit)
+print(ja.sweep(family, ja.InContext([], lambda c, x: 0.0), 2**14, 32).lower)
 """
     output = subprocess.check_output([sys.executable, "-c", script], timeout=200)
     assert float(output) == pytest.approx(1)

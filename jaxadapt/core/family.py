@@ -81,6 +81,7 @@ class Family:
 
     def as_task(self, task: Any) -> Any:
         """`task` with each leaf an array of its space's shape and kind."""
+        structure: Any
         named, structure = jax.tree.flatten_with_path(self.tasks)
         try:
             values = structure.flatten_up_to(task)

@@ -65,7 +65,7 @@ def _spread(region: Region, count: int, shifts: NDArray[np.uint64], indices: Ind
 
     # A Kronecker sequence in 64-bit fixed point: its low bits never fall into a dyadic pattern.
     fixed_point = _steps(region.dim)[:, None] * indices.astype(np.uint64) + shifts[:, None]
-    fractions = (fixed_point >> np.uint64(1)).view(np.int64) * 2.0**-63
+    fractions: np.ndarray = (fixed_point >> np.uint64(1)).view(np.int64) * 2.0**-63
     if corners < count and len(continuous := free[~region.integer[free]]):
         # One point in each of equal strata, in order, so that a tile of inputs is a narrow slab.
         axis = continuous[0]

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.grid import Grid, Indices
+from jaxadapt.measure.grid import Grid
 from jaxadapt.measure.results import WorstCase
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.measure.tiles import Kernels, Tiling, worst_inputs
@@ -25,9 +25,9 @@ MAX_TASK_ERRORS = 2**26
 class Peaks(NamedTuple):
     """Tasks, each with its worst input, as positions in their grids."""
 
-    errors: Floats
-    tasks: Indices
-    inputs: Indices
+    errors: np.ndarray
+    tasks: np.ndarray
+    inputs: np.ndarray
 
 
 def sweep(

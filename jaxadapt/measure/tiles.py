@@ -94,7 +94,7 @@ def worst_inputs(
     largest, where = recorded(filled - 1, *jax.lax.fori_loop(jnp.int32(0), filled, visit, start))
     worst = largest.max(axis=0)
     index = where * shape[0] + jnp.arange(shape[0], dtype=jnp.int32)[:, None]
-    first = jnp.where(largest == worst, index, jnp.iinfo(jnp.int32).max).min(axis=0)
+    first = jnp.where(largest == worst, index, 2**31 - 1).min(axis=0)
     return jnp.where(sound, worst, jnp.inf), first
 
 

@@ -15,7 +15,7 @@ def affine(weights: Any, bias: Any = None) -> ReluNet:
 
 
 def pass_through(width: int, depth: int, *, nonnegative: bool = False) -> ReluNet:
-    """The identity in `depth` layers; half the size if it need only hold on `nonnegative` inputs."""
+    """The identity in `depth` layers; half the size if only for `nonnegative` inputs."""
     return network(lambda inputs: inputs, width, nonnegative=nonnegative, min_depth=depth)
 
 

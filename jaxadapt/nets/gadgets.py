@@ -61,7 +61,7 @@ def product(a: Signal, b: Signal, folds: int) -> Signal:
 
 
 def _signed_squares(values: list[Signal], signs: list[int], folds: int) -> Signal:
-    """The sum of sign * (t - T(t)/4 - T(T(t))/16 - ...), whose partial sums must be non-negative."""
+    """The sum of sign * (t - T(t)/4 - T(T(t))/16 - ...), whose partial sums must be >= 0."""
     result = total([sign * t for sign, t in zip(signs, values, strict=True)])
     for fold in range(1, whole_number("folds", folds) + 1):
         values = [tent(t) for t in values]

@@ -4,11 +4,10 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
-from typing import Any, overload
+from typing import Any
 
 from jaxadapt.core.family import Family, require_family
 from jaxadapt.core.learners import Learner, require_learner
-from jaxadapt.regimes.comparison import Comparison
 from jaxadapt.regimes.evidence import Budget
 from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.general import general_findings
@@ -23,29 +22,17 @@ _SHARES = {"general": 0.3, "training": 0.5, "proofs": 0.15}
 """How `seconds` is divided. Measuring the learners takes the rest."""
 
 
-@overload
-def compare(
-    family: Family, queries: int, weights: int | None = None, **options: Any
-) -> Comparison: ...
-@overload
-def compare(
-    family: Family, queries: Sequence[int], weights: Any = None, **options: Any
-) -> list[Comparison]: ...
-@overload
-def compare(
-    family: Family, queries: int, weights: Sequence[int], **options: Any
-) -> list[Comparison]: ...
 @on_this_host()
-def compare(  # type: ignore[misc]
+def compare(
     family: Family,
-    queries: Any,
-    weights: Any = None,
+    queries: int | Sequence[int],
+    weights: int | Sequence[int] | None = None,
     *,
     seconds: float = 60.0,
     seed: int = 0,
     candidates: Any = None,
     learners: Learners = (),
-) -> Comparison | list[Comparison]:
+) -> Any:
     """Bracket the least worst-case error of each regime, with at most these budgets.
 
     It starts from the family's own lemmas and learners. Where those leave a relation open, it
@@ -54,7 +41,8 @@ def compare(  # type: ignore[misc]
     certifies the learners behind the upper ends. All this aims to take at most `seconds`, but
     compiling and measuring a learner are never cut short.
 
-    A list of `queries` or of `weights` gives a list, one for each combination, queries outermost.
+    It returns a `Comparison`. A list of `queries` or of `weights` gives a list of them, one for
+    each combination, queries outermost.
     """
     require_family(family)
     seconds, seed = number_between("seconds", seconds, 0, math.inf), whole_number("seed", seed)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
@@ -86,8 +87,12 @@ def _primitives(jaxpr: Jaxpr) -> set[str]:
     return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*inner)
 
 
+def _shape(var: Any) -> tuple[int, ...]:
+    return getattr(var.aval, "shape", ())
+
+
 def _size(var: Any) -> int:
-    return math.prod(getattr(var.aval, "shape", ()))
+    return math.prod(_shape(var))
 
 
 def _largest_value(eqns: Sequence[Any]) -> int:
@@ -102,7 +107,7 @@ def _work(jaxpr: Jaxpr) -> int:
         written = sum(map(_size, eqn.outvars))
         if eqn.primitive.name == "dot_general":
             (contracted, _), _ = eqn.params["dimension_numbers"]
-            terms = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+            terms = math.prod(_shape(eqn.invars[0])[axis] for axis in contracted)
             written *= 1 + terms // 8  # a multiply-add in a matrix product is that much cheaper
         inner = sum(map(_work, jaxprs_in_params(eqn.params)))
         total += written + inner * eqn.params.get("length", 1)
@@ -113,7 +118,7 @@ def _structure(value: Any) -> Hashable:
     """A hashable value that is equal for two jaxprs only if they compute the same thing."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         constants = tuple(map(_digest, getattr(value, "consts", ())))
-        return constants, _equations(getattr(value, "jaxpr", value))
+        return constants, _equations(value.jaxpr if isinstance(value, ClosedJaxpr) else value)
     if isinstance(value, tuple | list):
         return tuple(map(_structure, value))
     if isinstance(value, np.ndarray | jax.Array):
@@ -148,7 +153,7 @@ def _equations(jaxpr: Jaxpr) -> Hashable:
 
 
 def _digest(value: Any) -> Hashable:
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -18,14 +18,14 @@ _abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
     """`items`, with a bar that appears after a second, and never in a pipe or within a job."""
     abandoned = _abandoned.get()
-    for item in tqdm(items, label, total, leave=False, disable=abandoned and True, delay=1):
+    for item in tqdm(items, label, total, leave=False, disable=bool(abandoned) or None, delay=1):
         if abandoned and abandoned.is_set():
             raise CancelledError
         yield item
 
 
 def side_by_side(jobs: Sequence[Callable[[], Item]], label: str) -> list[Item]:
-    """The jobs' results, from a thread for each core. An error stops the others at their next step."""
+    """The jobs' results, from a thread for each core. An error stops the rest at their next step."""
     abandoned = Event()
     pool = ThreadPoolExecutor(os.cpu_count(), initializer=_abandoned.set, initargs=(abandoned,))
     try:

@@ -38,9 +38,9 @@ class Sparsity:
 
     def needed(self) -> list[Mask]:
         """For each layer, the neurons from which a path leads to the output."""
-        masks = [np.ones(1, bool)]
+        masks: list[Mask] = [np.ones(1, bool)]
         for _, _, pattern in self.layers[:0:-1]:
-            masks.append(pattern[masks[-1]].any(axis=0))
+            masks.append(np.count_nonzero(pattern[masks[-1]], axis=0) > 0)
         return masks[::-1]
 
     @cached_property

@@ -32,7 +32,7 @@ class Side:
         """The taps, for `values` of shape (features, batch)."""
         taps: Taps = []
         for neurons, tap in zip(self.neurons, self.taps, strict=True):
-            taps.append(tap and tap(values))
+            taps.append(tap(values) if tap else None)
             values = rectify(neurons(values)) if neurons else values[:0]
         return taps
 

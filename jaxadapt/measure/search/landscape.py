@@ -72,7 +72,7 @@ def _climb(shared: tuple[Objective, Region], rows: Any, rates: Any, steps: Any) 
         best, record = jnp.where(better[:, None], rows, best), jnp.where(better, values, record)
         # Only the direction counts, so an error of 1e-12 climbs as one of 1 does.
         slopes = jnp.where(jnp.isfinite(slopes), slopes, 0) * width
-        slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), jnp.finfo(rows.dtype).tiny)
+        slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), np.finfo(rows.dtype).tiny)
         direction, moments = adam.update(slopes, moments)
         rate = rates[:, None] * _RATE_DECAY ** (index.astype(rows.dtype) / steps)
         rows = jnp.clip(rows + rate * width * direction, region.lower, region.upper)

@@ -25,11 +25,12 @@ def propose(
         return np.exp(rng.uniform(np.log(shortest), np.log(longest), (repeats, count, 1)))
 
     def one_axis() -> np.ndarray:
-        return np.arange(dim) == free[rng.integers(len(free), size=(repeats, count, 1))]
+        return np.asarray(np.arange(dim) == rng.choice(free, (repeats, count, 1)))
 
     def others() -> Floats:
         """Other rows, more often the better ones."""
-        return rows[(rng.random((repeats, count)) ** 2 * count).astype(int)]
+        ranks: np.ndarray = (rng.random((repeats, count)) ** 2 * count).astype(int)
+        return rows[ranks]
 
     def jitter(scale: Floats) -> Floats:
         return scale * width * rng.uniform(-1, 1, shape)

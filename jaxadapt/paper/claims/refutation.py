@@ -87,8 +87,8 @@ def _predictor_bound(family: AddressSpike, agent: Agent) -> float:
         def value(point: Any) -> Any:
             return hats.value(task["s"], task["address"], task["bit"], point)
 
-        asked = hats.nodes[:-1] + jnp.append(0.0, task["offsets"])
-        asked = jnp.append(asked, task["address"] + task["slip"])
+        static = hats.nodes[:-1] + jnp.append(0.0, task["offsets"])
+        asked = jnp.append(static, task["address"] + task["slip"])
         return agent(Context(asked, jnp.stack([value(point) for point in asked])), x) - value(x)
 
     tasks = {

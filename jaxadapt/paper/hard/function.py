@@ -42,7 +42,8 @@ class HardFunction(ABC):
     def exact(self, t: Fraction) -> Fraction:
         """Its value at `u[0] = t`."""
         node, rest = divmod(t * 2**self.resolution, 1)
-        return (1 - rest) * self._bit(node) + (rest and rest * self._bit(node + 1))
+        left = self._bit(node)
+        return Fraction(left + rest * (self._bit(node + 1) - left) if rest else left)
 
     def preimage(self, value: float) -> float:
         """A `u[0]` at which it takes `value`, on its first slope."""

@@ -69,7 +69,7 @@ class Hats:
         fences = [Fraction(2, 3) - delta, *sorted(map(Fraction, points)), 1 + delta]
         for left, right in pairwise(fences):
             first = math.ceil(max(left + delta, Fraction(2, 3)) / _ADDRESS_STEP)
-            last = math.floor(min(right - delta, 1) / _ADDRESS_STEP)
+            last = math.floor(min(right - delta, Fraction(1)) / _ADDRESS_STEP)
             free += [float(n * _ADDRESS_STEP) for n in (first, last) if first <= last]
         return sorted(free)
 

@@ -56,7 +56,7 @@ def _own_paths(cubes: Cubes, points: Floats) -> np.ndarray:
     """The child that holds each point at each level, or -1 once it is on a face or outside."""
     scaled = points[:, None, :] * 2.0 ** np.arange(1, cubes.depth + 1)[:, None]
     cells = np.floor(scaled)
-    interior = (scaled != cells).all(axis=-1) & ((points > 0) & (points < 1)).all(axis=-1)[:, None]
+    interior = ((scaled != cells) & ((points > 0) & (points < 1))[:, None]).all(axis=-1)
     return np.where(interior, cells % 2 @ 2.0 ** np.arange(cubes.dim), -1).astype(np.int64)
 
 
