@@ -1,0 +1,159 @@
+"""A study's results: each run's bracket against one of the settings."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from jaxadapt.core.bounds import Bound, Bracket
+from jaxadapt.core.family import REGIMES
+from jaxadapt.plots import brackets
+from jaxadapt.plots.style import axes, literal
+
+Run = Mapping[str, Any]
+
+_TABLES = ("family", "learner", "measure")
+
+
+def study(
+    results: Iterable[Run] | str | os.PathLike[str],
+    x: str | None = None,
+    *,
+    where: Mapping[str, Any] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each run's bracket against the column `x`, from a results file or its records.
+
+    By default `x` is the setting with the most values, numbers first. Each combination of the
+    other settings is a series, except that seeds share one. `where` keeps the runs whose columns
+    have the given values.
+    """
+    runs = _selected(_runs(results), where or {})
+    finished = [run for run in runs if run["status"] == "ok"]
+    if not finished:
+        raise ValueError(f"results must hold a finished run, but all {len(runs)} failed")
+    x = _default_column(finished) if x is None else _column("x", x, finished)
+    shown = [run for run in finished if run.get(x) is not None]
+    values = [run[x] for run in shown]
+    numeric = all(map(_is_number, values))
+    names = list(dict.fromkeys(map(str, values)))
+    series = _series(shown, x, values if numeric else [names.index(str(v)) for v in values])
+
+    ax = axes(ax)
+    if numeric:
+        brackets.number_axis(ax, values)
+    else:
+        ax.set_xticks(range(len(names)), [literal(name) for name in names])
+    ends = [end for points in series.values() for _, b in points for end in (b.lower, b.upper)]
+    if brackets.spans_decades([end for end in ends if end < math.inf]):
+        ax.set_yscale("log")
+    brackets.draw(ax, series)
+    ax.set(xlabel=literal(x), ylabel="worst-case error")
+    left_out = {"failed": len(runs) - len(finished), f"without {x}": len(finished) - len(shown)}
+    if notes := [f"{count} {why}" for why, count in left_out.items() if count]:
+        ax.set_title(literal(f"runs not shown: {', '.join(notes)}"), loc="right", fontsize=9)
+    return ax
+
+
+def _runs(results: Iterable[Run] | str | os.PathLike[str]) -> list[Run]:
+    """The last record of each run, which is the one that counts."""
+    records = _read(Path(results)) if isinstance(results, str | os.PathLike) else results
+    listed = list(records) if isinstance(records, Iterable) else [records]
+    if not all(isinstance(run, Mapping) and {"id", "status"} <= run.keys() for run in listed):
+        raise TypeError("results must be a study's results file, or records as study.read gives")
+    if not listed:
+        raise ValueError("results must hold at least one run")
+    return list({run["id"]: run for run in listed}.values())
+
+
+def _read(path: Path) -> list[Any]:
+    *lines, unended = path.read_bytes().split(b"\n")
+    try:
+        records = [json.loads(line) for line in lines if line.strip()]
+    except ValueError:
+        raise ValueError(f"results must be a study's .jsonl file, and {path} is not") from None
+    with suppress(ValueError):  # a running study may be in the middle of this line
+        records.append(json.loads(unended))
+    return records
+
+
+def _selected(runs: list[Run], where: Mapping[str, Any]) -> list[Run]:
+    for column, value in where.items():
+        _column("where", column, runs)
+        if not (kept := [run for run in runs if run.get(column) == value]):
+            found = list(dict.fromkeys(str(run.get(column)) for run in runs))
+            raise ValueError(f"where keeps no run: {column} is never {value!r}, only {found}")
+        runs = kept
+    return runs
+
+
+def _column(argument: str, name: str, runs: list[Run]) -> str:
+    if all(run.get(name) is None for run in runs):
+        raise ValueError(f"{argument} must name a column, such as {_settings(runs)}, got {name!r}")
+    return name
+
+
+def _settings(runs: list[Run]) -> list[str]:
+    columns = dict.fromkeys(column for run in runs for column in run)
+    return [column for column in columns if column.split(".")[0] in _TABLES]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_seed(column: str) -> bool:
+    return column.endswith(".seed")
+
+
+def _count(runs: list[Run], columns: Sequence[str]) -> int:
+    """How many combinations of values the runs have in these columns."""
+    return len({tuple(str(run.get(column)) for column in columns) for run in runs})
+
+
+def _default_column(runs: list[Run]) -> str:
+    def merit(column: str) -> tuple[bool, bool, bool, int]:
+        count, numeric = _count(runs, [column]), all(_is_number(run[column]) for run in runs)
+        return count > 1, not _is_seed(column), numeric and count > 1, count
+
+    shared = [name for name in _settings(runs) if all(run.get(name) is not None for run in runs)]
+    return max(shared, key=merit)
+
+
+def _telling(runs: list[Run], x: str) -> list[str]:
+    """The settings that tell series apart, without those that follow from the others."""
+    kept = [table for table in _TABLES if table != x and _count(runs, [table]) > 1]
+    for column in _settings(runs):
+        if not _is_seed(column) and _count(runs, [x, *kept, column]) > _count(runs, [x, *kept]):
+            kept.append(column)
+    return kept
+
+
+def _series(runs: list[Run], x: str, places: list[float]) -> dict[str, brackets.Series]:
+    columns = _telling(runs, x)
+    series: dict[str, list[tuple[float, Bracket]]] = {}
+    for run, place in zip(runs, places, strict=True):
+        words = [f"{name} = {run[name]}" for name in columns if run.get(name) is not None]
+        regimes = {f"{name}.": [name] for name in REGIMES if f"{name}.lower" in run}
+        for prefix, regime in (regimes or {"": []}).items():
+            label = literal(", ".join(words + regime) or run["measure"])
+            series.setdefault(label, []).append((place, _bracket(run, prefix)))
+    if len(series) > brackets.MAX_SERIES:
+        raise ValueError(
+            f"results has {len(series)} series, and a picture holds {brackets.MAX_SERIES}. "
+            f"Fix some of {columns} with where="
+        )
+    return dict(series)
+
+
+def _bracket(run: Run, prefix: str) -> Bracket:
+    def end(name: str) -> Bound:
+        value = run[prefix + name]
+        return Bound(math.inf if value is None else value, run[f"{prefix}{name}_strength"], "")
+
+    return Bracket(end("lower"), end("upper"))
