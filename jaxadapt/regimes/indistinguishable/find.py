@@ -14,12 +14,14 @@ from jaxadapt.regimes.indistinguishable.grouping import widest_pairs
 from jaxadapt.regimes.indistinguishable.oracle import queries_only
 from jaxadapt.regimes.indistinguishable.replay import Replay, TwoTasks, vetted
 from jaxadapt.runtime.arguments import Floats, whole_number
+from jaxadapt.runtime.hosts import on_this_host
 
 _SLACK = 2**10
 """A replay rounds differently from a batch, and an agent's queries may amplify the difference."""
 _NO_PAIR = replace(ZERO, evidence="no two different tasks with one context were found")
 
 
+@on_this_host()
 def indistinguishable(family: Family, learner: Learner, *, seed: int = 0) -> TwoTasks:
     """Two tasks that give `learner` one context and differ as much as possible at some input.
 
