@@ -1,5 +1,6 @@
 """The jobs that test_devices.py runs on several devices: `FOLDER DEVICES [PORT PROCESS]`."""
 
+import faulthandler
 import json
 import sys
 from pathlib import Path
@@ -91,6 +92,7 @@ def across_processes(folder):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(280, exit=True)  # a hang then says where it is
     folder, (devices, *network) = Path(sys.argv[1]), map(int, sys.argv[2:])
     jax.config.update("jax_num_cpu_devices", devices)
     if network:

@@ -26,9 +26,6 @@ from jaxadapt.runtime import hosts
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
 
-# The jobs share their subprocesses, so they belong to one worker.
-pytestmark = pytest.mark.xdist_group("devices")
-
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):

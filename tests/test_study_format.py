@@ -34,6 +34,7 @@ def runs(folder, text):
         ('"sweep"', '"compare"\nqueries = 3', "learner would be unused"),
         ('"sweep"', '"swep"', "measure.use = 'swep' is unknown. Did you mean 'sweep'"),
         ('"sweep"', '"mine.py:lines"', "measure.use = 'mine.py:lines' is unknown"),
+        ('"sweep"', '"SWEEP"', "Did you mean 'sweep'"),
         ('"sweep"', "3", "measure.use must be a name"),
         ('"sweep"', '"sweep"\ntask = 4', "measure.task is not a key of sweep.*'tasks'"),
         ('"sweep"', '"sweep"\ntasks = [4, 0]', "measure.tasks = 0 is impossible"),

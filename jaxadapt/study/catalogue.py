@@ -86,9 +86,10 @@ def built_in(place: str, use: str) -> Any:
 
 
 def choices(given: str, known: Iterable[str]) -> str:
-    known = list(known)
-    guess = "".join(f"Did you mean {name!r}? " for name in get_close_matches(given, known, n=1))
-    return f"{guess}Choose from {', '.join(known)}"
+    names = {name.lower(): name for name in known}
+    close = get_close_matches(given.lower(), names, n=1)
+    guess = f"Did you mean {names[close[0]]!r}? " if close else ""
+    return f"{guess}Choose from {', '.join(names.values())}"
 
 
 def completed(place: str, settings: Settings, factory: Callable[..., Any] | None) -> Settings:

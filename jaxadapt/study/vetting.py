@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxadapt.core.family import Family
 from jaxadapt.core.region import Region
 from jaxadapt.measure.sweep import MAX_PAIRS
-from jaxadapt.regimes.training.driver import _checked_dim
+from jaxadapt.regimes.training import check_budgets
 from jaxadapt.study.building import made
 from jaxadapt.study.catalogue import Settings, is_checkpoint, is_users
 from jaxadapt.study.plan import Plan, described
@@ -52,7 +52,8 @@ def _vet(plan: Plan) -> None:
 def _vet_table(place: str, table: Settings, family: Family, plan: Plan) -> None:
     use = table["use"]
     if use == "train":
-        _checked_dim(family, table["queries"], table["weights"], table["predictor"])
+        keys = ("queries", "weights", "adaptive", "predictor")
+        check_budgets(family, **{key: table[key] for key in keys})
     elif place == "learner" and not (is_users(use) or is_checkpoint(use)):
         made(place, table, plan.sources, family)
     elif use == "sweep":
