@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,7 +78,7 @@ def paper_families(_: int) -> None:
         report("  trained", family, queries=built.budget, weights=built.size or 300)
 
 
-PARTS = {
+PARTS: dict[str, Callable[[int], None]] = {
     "ramp": partial(over_seeds, RAMP),
     "signpost": partial(over_seeds, SIGNPOST),
     "budgets": budgets,

@@ -18,6 +18,8 @@ from jaxadapt.regimes.training.population import Finalist, Population
 from jaxadapt.regimes.training.scaled import ScaledFamily
 from jaxadapt.regimes.training.schedule import ROUND, Stage, shares_done
 from jaxadapt.runtime.arguments import number_between, whole_number
+from jaxadapt.runtime.devices import _runs_alone
+from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
 
@@ -57,14 +59,7 @@ def train(
     it better (Proposition 4.1). With `seconds` the schedule hurries to end in about that time,
     though compilation is never cut short, and a hurried run is not reproducible.
     """
-    if not isinstance(adaptive, bool | np.bool_):
-        raise TypeError(f"adaptive must be True or False, got {adaptive!r}")
-    dim = _checked_dim(family, queries, weights, predictor)
-    if adaptive and queries > 1 and weights < dim:
-        raise ValueError(
-            f"weights must be at least {dim} for an agent here, since even a constant query takes "
-            f"one for each coordinate of the domain, got {weights}. Or pass adaptive=False."
-        )
+    check_budgets(family, queries=queries, weights=weights, adaptive=adaptive, predictor=predictor)
     both = _train(family, queries, weights, adaptive, seed, steps, seeds, seconds, predictor)
     return both.agent if adaptive and both.agent else both.in_context
 
@@ -84,6 +79,7 @@ def train_both(
     return _train(family, queries, weights, True, seed, steps, seeds, seconds, predictor)
 
 
+@on_this_host()
 def _train(
     family: Family,
     queries: int,
@@ -119,7 +115,7 @@ def _train(
         ]
 
     # Networks this small keep one core busy, so the two kinds compile and train at the same time.
-    with ThreadPoolExecutor(len(populations)) as threads:
+    with ThreadPoolExecutor(1 if _runs_alone(scaled) else len(populations)) as threads:
 
         def each(work: Callable[[Population], Result]) -> list[Result]:
             def in_precision(population: Population) -> Result:
@@ -146,6 +142,20 @@ def beats(family: Family, challenger: Finalist, holder: Finalist) -> bool:
         return False
     error = worst_case(family, challenger.learner).lower
     return error < holder.error / 2 or error < worst_case(family, holder.learner).lower
+
+
+def check_budgets(
+    family: Family, *, queries: int, weights: int, adaptive: bool, predictor: str
+) -> None:
+    """Raise what `train` would raise about these arguments, before any work."""
+    if not isinstance(adaptive, bool | np.bool_):
+        raise TypeError(f"adaptive must be True or False, got {adaptive!r}")
+    dim = _checked_dim(family, queries, weights, predictor)
+    if adaptive and queries > 1 and weights < dim:
+        raise ValueError(
+            f"weights must be at least {dim} for an agent here, since even a constant query takes "
+            f"one for each coordinate of the domain, got {weights}. Or pass adaptive=False."
+        )
 
 
 def can_train(family: Family, queries: int) -> bool:
