@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.hosts import require_same
+from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
 from jaxadapt.runtime.precision import Precision
 
 _MAX_THREADS = 32
@@ -26,7 +26,6 @@ _ONE_AT_A_TIME = {
 }
 """Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
 A user's callback need not be safe in threads."""
-_WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("calls")  # type: ignore[no-untyped-call]
 _ADVICE = (
     "Make a RandomTable or a learner trained against the clock in one process and load it in the "
     "others, or measure within jaxadapt.on_this_host()."
@@ -110,11 +109,12 @@ def _sharded(
             require_same("families, learners or settings", _checksum((shared, stacked)), _ADVICE)
         with precision.active():
             if not running:
-                replicas = _placed(shared, NamedSharding(mesh, _WHOLE))
-            arguments = _placed(stacked, NamedSharding(mesh, _SPLIT))
+                replicas = _placed(shared, NamedSharding(mesh, WHOLE))
+            arguments = _placed(stacked, NamedSharding(mesh, SPLIT))
             spread = _on_each_device(function, mesh)(replicas, arguments)
         if mesh.is_multi_process:
-            spread = jax.device_get(spread)  # a caller that stops early leaves no collective open
+            # Fetching waits for one device only, and no collective may overlap the next.
+            spread = jax.tree.map(lambda leaf: leaf.block_until_ready(), spread)
         running = spread, len(batch)
     if running:
         yield from results(*running)
@@ -149,9 +149,7 @@ def _on_each_device(function: Callable[..., Any], mesh: Mesh) -> Callable[..., A
         # One host reads its devices directly, so they never wait for each other.
         return jax.tree.map(lambda leaf: leaf[None], results)
 
-    out = _WHOLE if mesh.is_multi_process else _SPLIT
+    out = WHOLE if mesh.is_multi_process else SPLIT
     return compiled(
-        jax.shard_map(
-            one_call, mesh=mesh, in_specs=(_WHOLE, _SPLIT), out_specs=out, check_vma=False
-        )
+        jax.shard_map(one_call, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=out, check_vma=False)
     )

@@ -4,13 +4,18 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxadapt.runtime.compiling import compiled
 
 Value = TypeVar("Value")
+
+WHOLE, SPLIT = PartitionSpec(), PartitionSpec("calls")  # type: ignore[no-untyped-call]
 
 _alone: list[None] = []
 """One entry for each open `on_this_host`. It is global, so that worker threads see it too."""
@@ -81,7 +86,7 @@ def on_first(what: str, work: Callable[[], Value]) -> Value:
 def _exchange(what: str, number: int) -> np.ndarray:
     """Every process's number. All meetings open with this one shape, so a mismatch is seen."""
     opening = np.array([zlib.crc32(what.encode()), number], np.uint32)
-    topics, numbers = np.asarray(process_allgather(opening)).T
+    topics, numbers = _rows_of_all(opening).T
     if (topics != topics[0]).any():
         raise OutOfStep(
             f"process {jax.process_index()} came to share {what}, but another is elsewhere in its "
@@ -94,5 +99,22 @@ def _gathered(what: str, value: Any) -> list[Any]:
     data = pickle.dumps(value)
     longest = int(_exchange(what, len(data)).max())
     padded = data.ljust(max(1 << longest.bit_length(), 1024), b"\0")  # few sizes to compile
-    rows = process_allgather(np.frombuffer(padded, np.uint8))
+    rows = _rows_of_all(np.frombuffer(padded, np.uint8))
     return [pickle.loads(row.tobytes()) for row in rows]
+
+
+def _rows_of_all(row: np.ndarray) -> np.ndarray:
+    """Each process's row. Unlike `process_allgather`, it waits for every local device."""
+    mesh = Mesh(np.array(jax.devices()), "calls")
+    shape, sharding = (mesh.size, len(row)), NamedSharding(mesh, SPLIT)
+    rows = _gatherer(mesh)(jax.make_array_from_callback(shape, sharding, lambda _: row[None]))
+    _, firsts = np.unique([device.process_index for device in jax.devices()], return_index=True)
+    return np.asarray(rows.block_until_ready())[firsts]
+
+
+@cache
+def _gatherer(mesh: Mesh) -> Callable[..., Any]:
+    gather = partial(jax.lax.all_gather, axis_name="calls", tiled=True)
+    return compiled(
+        jax.shard_map(gather, mesh=mesh, in_specs=SPLIT, out_specs=WHOLE, check_vma=False)
+    )
