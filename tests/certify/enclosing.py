@@ -1,7 +1,6 @@
 """Enclose a JAX function on boxes, and check the enclosure against exact values."""
 
 import math
-from fractions import Fraction
 
 import mpmath
 import numpy as np
@@ -55,15 +54,14 @@ def random_boxes(rng, count, dim, least=-2.0, most=2.0):
     return lo, np.minimum(lo + width, most)
 
 
-def assert_encloses(fn, exact, lo, hi, rng, samples=4, capacity=400):
-    """Check spans and planes at corners and inner points. Returns the spans on the boxes."""
+def assert_encloses(fn, exact, lo, hi, rng, capacity=400, also=()):
+    """Check spans and planes at corners, inner points and `also`. Returns the boxes' spans."""
     routine = routine_of(fn, lo.shape[1])
     span, tops = enclose(routine, lo, hi, capacity)
     centre, radius = Interval(lo, hi).ball()
-    for turn in range(samples):
-        shares = rng.random(lo.shape)
-        points = np.where(shares < 0.5, lo, hi) if turn % 2 else lo + shares * (hi - lo)
-        points = points.clip(lo, hi)
+    shares = rng.random((4, *lo.shape))
+    inner, corners = lo + shares[:2] * (hi - lo), np.where(shares[2:] < 0.5, lo, hi)
+    for points in (*inner.clip(lo, hi), *corners, *also):
         thin, _ = enclose(routine, points)
         for box, point in enumerate(points):
             try:
@@ -72,31 +70,24 @@ def assert_encloses(fn, exact, lo, hi, rng, samples=4, capacity=400):
                 assert not span.defined[box].all(), f"a bound where there is no value: {point}"
                 assert not thin.defined[box].all()
                 continue
-            symbols = [
-                (mp.mpf(x) - c) / r if r else 0
-                for x, c, r in zip(point, centre[box], radius[box], strict=True)
-            ]
+            offsets = [mp.mpf(x) - c for x, c in zip(point, centre[box], strict=True)]
             for n, value in enumerate(values):
                 for ends in span, thin:
                     assert not value < float(ends.lo[box, n])
                     assert not value > float(ends.hi[box, n])
                 for sign, plane in tops if span.defined[box, n] else ():
-                    assert sign * value <= _height(plane, box, n, symbols), (point, n)
+                    assert sign * value <= _height(plane, box, n, offsets, radius[box])
     return span
 
 
-def _height(plane, box, n, symbols):
+def _height(plane, box, n, offsets, radius):
+    """The most that a form can be at the point with these offsets from the box's centre."""
     if not np.isfinite(plane.slack[box, n]):
         return mp.inf
     terms = plane.terms[:, box, n].tolist()
-    rest = sum(Fraction(abs(term)) for term in terms[len(symbols) :] if term)
-    known = mp.fdot(terms[: len(symbols)], symbols)
-    return (
-        known
-        + mp.mpf(rest.numerator) / rest.denominator
-        + plane.centre[box, n].item()
-        + plane.slack[box, n].item()
-    )
+    slopes = [mp.mpf(term) / r if r else 0 for term, r in zip(terms, radius.tolist(), strict=False)]
+    rest = [plane.centre[box, n], plane.slack[box, n], *map(abs, terms[len(radius) :])]
+    return mp.fdot(slopes, offsets) + mp.fsum(rest)
 
 
 def real(name):

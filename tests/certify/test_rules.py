@@ -228,6 +228,20 @@ def test_every_rule_is_exercised(monkeypatch):
     assert used == {*rules.RULES, *rules.INTEGER_RULES, *rules.BOOLEAN_RULES}
 
 
+@pytest.mark.parametrize("shift", [7e-9, -7e-9])
+@pytest.mark.parametrize(
+    "formula", [lambda relu, x, z: relu(x) - relu(z), lambda relu, x, z: 0.9 * x - relu(z)]
+)
+def test_a_kink_that_rounding_has_moved_is_still_enclosed(formula, shift):
+    def using(relu):
+        return lambda v: formula(relu, v[0], v[0] + 1e8 + shift - 1e8)  # floats absorb the shift
+
+    fn, exact = using(jax.nn.relu), using(lambda z: max(z, 0))
+    lo, hi = np.array([[-1.0], [-(2.0**-7)]]), np.array([[2.0**-7], [1.0]])
+    near = [np.full((2, 1), x) for x in (0.0, shift, -shift)]
+    assert_encloses(fn, exact, lo, hi, np.random.default_rng(0), also=near)
+
+
 def test_exact_results_stay_exact():
     routine = routine_of(lambda v: jnp.sqrt(1 - v[0] * v[0]) + v[0] / 4, 1)
     ends, _ = enclose(routine, np.array([[1.0], [0.0]]))

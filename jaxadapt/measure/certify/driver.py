@@ -56,6 +56,9 @@ def certify(
     tol = number_between("tol", tol, 0, math.inf)
     deadline = time.monotonic() + number_between("seconds", seconds, 0, math.inf)
     seed = whole_number("seed", seed)
+    # Once glibc has freed a block this large it keeps smaller ones for reuse. Otherwise every batch
+    # faults its pages in afresh, which takes a fifth of the time.
+    np.empty(30 * 2**20, np.uint8)
     with Precision.host().active(), np.errstate(all="ignore"):
         search = _Search(Problem.of(family, learner), tol, deadline, seed)
         return search.certificate(search.run())
