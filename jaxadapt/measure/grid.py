@@ -17,6 +17,7 @@ from jaxadapt.runtime.arguments import Floats, whole_number
 Indices = NDArray[np.int64]
 
 MAX_POINTS = 2**40
+_IN_CACHE = 2**13
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,10 @@ class Grid:
 
     def rows(self, start: int, stop: int) -> Floats:
         """The rows `start` to `stop`. The last one repeats past the end, which fills a tile."""
-        return self.at(np.minimum(np.arange(start, stop), self.count - 1))
+        indices = np.minimum(np.arange(start, stop), self.count - 1)
+        return np.vstack(
+            [self.at(part) for part in np.array_split(indices, len(indices) // _IN_CACHE + 1)]
+        )
 
 
 def _enumerated(region: Region, indices: Indices) -> Floats:
@@ -64,8 +68,10 @@ def _spread(region: Region, count: int, shifts: NDArray[np.uint64], indices: Ind
     corners = min(2 ** len(free), max(count // 2, min(count, 2)))
 
     # A Kronecker sequence in 64-bit fixed point: its low bits never fall into a dyadic pattern.
-    fixed_point = _steps(region.dim)[:, None] * indices.astype(np.uint64) + shifts[:, None]
-    fractions: np.ndarray = (fixed_point >> np.uint64(1)).view(np.int64) * 2.0**-63
+    fixed_point = _steps(region.dim)[:, None] * indices.astype(np.uint64)
+    fixed_point += shifts[:, None]
+    fixed_point >>= np.uint64(1)
+    fractions: np.ndarray = fixed_point.view(np.int64) * 2.0**-63
     if corners < count and len(continuous := free[~region.integer[free]]):
         # One point in each of equal strata, in order, so that a tile of inputs is a narrow slab.
         axis = continuous[0]

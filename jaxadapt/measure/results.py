@@ -29,7 +29,7 @@ class Witness:
 
     def __str__(self) -> str:
         return (
-            f"task {plain(self.task)} at x = {plain(self.x)}: "
+            f"task {brief(self.task)} at x = {brief(self.x)}: "
             f"predicted {self.prediction:.6g}, target {self.target:.6g}"
         )
 
@@ -55,3 +55,8 @@ class WorstCase(Bracket):
 def plain(tree: Any) -> Any:
     """A pytree with Python numbers and lists for its arrays, to print or to store."""
     return jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), tree)
+
+
+def brief(tree: Any) -> Any:
+    """The same to six digits, for a summary."""
+    return jax.tree.map(lambda n: float(f"{n:.6g}") if isinstance(n, float) else n, plain(tree))

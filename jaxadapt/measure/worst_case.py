@@ -15,7 +15,7 @@ from jaxadapt.measure.results import WorstCase
 from jaxadapt.measure.search import Maxima, maximise
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.measure.sweep import worst_pairs
-from jaxadapt.measure.witness import best_witness
+from jaxadapt.measure.witness import best_witness, confirm
 from jaxadapt.runtime.arguments import whole_number
 
 _PAIRS = 2**22
@@ -27,6 +27,7 @@ _EXHAUSTED = 2**24
 """Up to this many pairs in all, every one is tried and there is nothing left to search."""
 _FEWEST = 64
 _STARTS = 32
+_NOISE_ULPS = 256
 
 
 def worst_case(
@@ -54,12 +55,15 @@ def worst_case(
             result = best_witness(snapshots, *peaks, f"a grid of {swept:,} pairs")
             return replace(result, exhaustive=exhaustive)
 
+    leader = confirm(problem, found.rows[found.values.argmax()])
+    noise = _NOISE_ULPS * np.finfo(snapshots.precision.dtype).eps * abs(leader.target)
     rows, errors = maximise(
         Partial(Problem.error, snapshots.working),
         problem.pairs,
         seed=seed,
         starts=found.rows,
         work=problem.work,
+        noise=float(noise),
         precision=snapshots.precision,
     )
     return best_witness(snapshots, rows, errors, f"a grid of {swept:,} pairs and a search")

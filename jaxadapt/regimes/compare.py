@@ -66,7 +66,8 @@ def compare(
         ledger.enter(_trained(family, budget, seed, allowed), budget)
 
     unproved = ledger.unproved(budgets)
-    deadline = time.monotonic() + seconds * _SHARES["proofs"]
+    share = _SHARES["proofs"] + _SHARES["training"] * (not general and not realizable)
+    deadline = time.monotonic() + seconds * share
     for index, (entrant, result) in enumerate(unproved):
         if (left := deadline - time.monotonic()) > 0:
             ledger.prove(entrant, result, left / (len(unproved) - index))

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -44,7 +44,7 @@ def map_calls(
     `jax.distributed`, every process must make the same calls, and each gets all the results.
     """
     devices, on_cpu = precision.devices, precision.device.platform == "cpu"
-    if on_cpu and _runs_alone(shared):
+    if on_cpu and runs_alone(shared):
         return _threaded(function, shared, iter(calls), precision, threads=1)
     if len(devices) > 1:
         return _sharded(function, shared, iter(calls), precision, Mesh(np.array(devices), "calls"))
@@ -52,7 +52,8 @@ def map_calls(
     return _threaded(function, shared, iter(calls), precision, threads)
 
 
-def _runs_alone(shared: Any) -> bool:
+def runs_alone(shared: Any) -> bool:
+    """Whether the traced functions in a pytree must not be called from two threads at once."""
     nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))
     return any(
         node.program.primitives & _ONE_AT_A_TIME for node in nodes if hasattr(node, "program")
@@ -67,17 +68,21 @@ def _threaded(
     threads: int,
 ) -> Iterator[Any]:
     """XLA spreads small loops over cores badly, so each core gets calls of its own."""
-    with precision.active():
-        shared = jax.device_put(shared)
 
     def call(arguments: Sequence[Any]) -> Any:
         with precision.active():
-            return jax.device_get(_on_one_device(function)(shared, *arguments))
+            return jax.tree.map(np.asarray, _on_one_device(function)(shared, *arguments))
 
+    opening = list(islice(calls, 2))
+    if len(opening) < 2:  # not worth a thread
+        yield from map(call, opening)
+        return
+    with precision.active():
+        shared = jax.device_put(shared)
     pending: deque[Future[Any]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:
-        for arguments in calls:
+        for arguments in chain(opening, calls):
             pending.append(pool.submit(call, arguments))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()

@@ -24,7 +24,13 @@ class Program:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._structure == other._structure
+        if not isinstance(other, Program):
+            return False
+        # Every call of compiled code compares programs. Sharing one structure makes that instant.
+        mine, theirs = self._structure, other._structure
+        if equal := mine is theirs or mine == theirs:
+            self._structure = theirs
+        return equal
 
     def __call__(self, *arguments: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, (), *arguments)

@@ -1,13 +1,14 @@
 """Long work: its progress bars, and running several jobs at once so that Ctrl-C stops them all."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 Item = TypeVar("Item")
 
@@ -16,9 +17,10 @@ _abandoned: ContextVar[Event | None] = ContextVar("abandoned", default=None)
 
 
 def progress(items: Iterable[Item], label: str, total: int | None = None) -> Iterator[Item]:
-    """`items`, with a bar that appears after a second, and never in a pipe or within a job."""
+    """`items`, with a bar that appears after a second, in a terminal or a notebook only."""
     abandoned = _abandoned.get()
-    for item in tqdm(items, label, total, leave=False, disable=bool(abandoned) or None, delay=1):
+    watched = not abandoned and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    for item in tqdm(items, label, total, leave=False, disable=not watched, delay=1):
         if abandoned and abandoned.is_set():
             raise CancelledError
         yield item

@@ -8,7 +8,7 @@ import numpy as np
 from jaxadapt.core.region import Region
 from jaxadapt.measure.grid import Grid
 from jaxadapt.measure.search.landscape import Landscape, Objective
-from jaxadapt.measure.search.moves import KINDS, propose
+from jaxadapt.measure.search.moves import KINDS, leaps_from, propose
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
@@ -19,6 +19,7 @@ _SURVIVORS = 64
 _CLIMB_STEPS = 16
 _STEP_EXPONENTS = (-2.5, -0.5), (-4.5, -2.0)
 _REPEATS = 4
+_ROUNDS_BETWEEN_CLIMBS = 5
 _MAX_ROUNDS = 400
 _PATIENCE = 12
 """Stop after this many rounds without a gain, and one more for each dimension."""
@@ -52,11 +53,13 @@ def maximise(
     seed: int = 0,
     starts: Floats | None = None,
     work: int = 0,
+    noise: float = 0.0,
     precision: Precision | None = None,
 ) -> Maxima:
     """The highest points of `objective` that a search finds, best first. Infinity ends it.
 
     `starts` are rows known to be promising, and `work` the rough cost of one evaluation.
+    Values up to `noise` are rounding, which has no gradient worth compiling.
     """
     thrift = 1 << min((work // _CHEAP_WORK).bit_length(), 4)
     survivors = max(_SURVIVORS // thrift, 16)
@@ -77,10 +80,10 @@ def maximise(
     found = _promising(found, _STARTS // thrift, rng)
     if starts is not None:
         found = Maxima(starts, land.values(starts)).joined(found)
-    if smooth := _has_gradient(land):
+    if abs(found.values).max() > noise and land.smooth:
         found = _climbed(land, found, rng)
     found = _distinct_best(found, region, survivors - len(steep.rows)).joined(steep)
-    return _refined(land, Maxima.best(*found, survivors), repeats, smooth, rng)
+    return _refined(land, Maxima.best(*found, survivors), repeats, noise, rng)
 
 
 def _steepest(land: Landscape, found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
@@ -98,17 +101,6 @@ def _promising(found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     leaders = values[: share * slab].reshape(share, slab).argmax(axis=1) + slab * np.arange(share)
     highest = np.argpartition(-values, share)[:share]
     return found.at(np.unique([highest, leaders, rng.integers(len(values), size=share)]))
-
-
-def _has_gradient(land: Landscape) -> bool:
-    region = land.region
-    if not (region.lower < region.upper)[~region.integer].any():
-        return False
-    try:
-        land.climb(region.lower[None], np.zeros(1), steps=0)
-    except (ValueError, NotImplementedError):  # a while loop or a callback has no reverse mode
-        return False
-    return True
 
 
 def _climbed(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
@@ -134,7 +126,7 @@ def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
 
 
 def _refined(
-    land: Landscape, found: Maxima, repeats: int, smooth: bool, rng: np.random.Generator
+    land: Landscape, found: Maxima, repeats: int, noise: float, rng: np.random.Generator
 ) -> Maxima:
     """Let each row take its best proposal, and climb now and then, until the record stands."""
     region, (rows, values) = land.region, found
@@ -142,10 +134,8 @@ def _refined(
     records: deque[float] = deque(maxlen=_PATIENCE + min(region.dim, 32))
     for round_number in progress(range(1, _MAX_ROUNDS + 1), "search"):
         records.append(values[0])
-        stalled = (
-            values[0] <= records[0] + _GAIN * abs(values[0]) and len(records) == records.maxlen
-        )
-        if stalled or values[0] == np.inf:
+        stalled = values[0] <= records[0] + _GAIN * abs(values[0]) + noise
+        if (stalled and len(records) == records.maxlen) or values[0] == np.inf:
             break
         proposals = propose(region, rows, anchors, repeats, rng)
         scores = land.values(proposals.reshape(-1, region.dim)).reshape(proposals.shape[:2])
@@ -154,8 +144,22 @@ def _refined(
         anchors = np.where(moved, (anchors + rows) / 2, anchors)
         rows = np.where(moved, proposals[pick, members], rows)
         values = np.maximum(values, scores[pick, members])
-        if smooth and round_number % 6 == 0:
-            rows, values = _climbed(land, Maxima(rows, values), rng)
+        if round_number % _ROUNDS_BETWEEN_CLIMBS == 0 and abs(values).max() > noise and land.smooth:
+            rows, values = _hopped(land, Maxima(rows, values), rng)
         order = np.argsort(-values, kind="stable")
         rows, values, anchors = rows[order], values[order], anchors[order]
     return Maxima(rows, values)
+
+
+def _hopped(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
+    """Climb from each row, and from a point near the best ones that may replace it.
+
+    A jump to another basin rarely lands on its peak, so it is judged only after a climb.
+    """
+    count, leaps = len(found.rows), leaps_from(land.region, found.rows, rng)
+    both = _climbed(land, found.joined(Maxima(leaps, np.full(len(leaps), -np.inf))), rng)
+    # The lower half keeps its own rows, which may be on the way up a narrow peak.
+    leaders = _distinct_best(
+        both.at(np.r_[: count // 2, count : 2 * count]), land.region, count // 2
+    )
+    return leaders.joined(both.at(np.arange(count // 2, count)))

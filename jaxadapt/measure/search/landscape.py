@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -35,6 +36,18 @@ class Landscape:
         batches = ((batch,) for batch in _batches(rows, self.value_batch))
         results = map_calls(_values, self.objective, batches, self.precision)
         return np.concatenate(list(results), dtype=np.float64)[: len(rows)]
+
+    @cached_property
+    def smooth(self) -> bool:
+        """Whether there is a gradient to climb."""
+        region = self.region
+        if not (region.lower < region.upper)[~region.integer].any():
+            return False
+        try:
+            self.climb(region.lower[None], np.zeros(1), steps=0)
+        except (ValueError, NotImplementedError):  # a while loop or a callback has no reverse mode
+            return False
+        return True
 
     def climb(self, rows: Floats, rates: Floats, steps: int) -> tuple[Floats, Floats]:
         """The best row that Adam visits from each start, and its value.

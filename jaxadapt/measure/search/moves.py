@@ -54,3 +54,13 @@ def propose(
         rows + lengths(0.1, 30) * travelled,
     ]
     return region.nearest(np.concatenate(proposals))
+
+
+def leaps_from(region: Region, rows: Floats, rng: np.random.Generator) -> Floats:
+    """As many points as `rows`, each a long step from one of the best few."""
+    count, width = len(rows), region.upper - region.lower
+    leaders = rows[(rng.random(count) ** 3 * count).astype(int)]
+    # Peaks often repeat, so the step between two of them leads to a third.
+    repeated = rows[rng.integers(count, size=count)] - rows[rng.integers(count, size=count)]
+    fresh = 10 ** rng.uniform(-1.6, -0.6, (count, 1)) * width * rng.normal(size=rows.shape)
+    return region.nearest(leaders + np.where(rng.random((count, 1)) < 0.3, repeated, fresh))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxadapt.core.bounds import UNBOUNDED, ZERO, Bound, Bracket, Strength
 from jaxadapt.core.family import Family, Lookalikes
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.results import plain
+from jaxadapt.measure.results import brief
 from jaxadapt.measure.witness import confirm
 from jaxadapt.regimes.indistinguishable.rounding import rounding_of, saturates
 from jaxadapt.runtime.arguments import Floats
@@ -44,8 +44,8 @@ class TwoTasks(Bracket):
     def __repr__(self) -> str:
         return (
             f"best error with these queries in {super().__str__()}\n"
-            f"  tasks {plain(self.tasks[0])} and {plain(self.tasks[1])}\n"
-            f"  at x = {plain(self.x)}: {self.values[0]:.6g} and {self.values[1]:.6g}\n"
+            f"  tasks {brief(self.tasks[0])} and {brief(self.tasks[1])}\n"
+            f"  at x = {brief(self.x)}: {self.values[0]:.6g} and {self.values[1]:.6g}\n"
             f"  {self.evidence}"
         )
 

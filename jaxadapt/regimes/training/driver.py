@@ -18,7 +18,7 @@ from jaxadapt.regimes.training.population import Finalist, Population
 from jaxadapt.regimes.training.scaled import ScaledFamily
 from jaxadapt.regimes.training.schedule import ROUND, Stage, shares_done
 from jaxadapt.runtime.arguments import number_between, whole_number
-from jaxadapt.runtime.devices import _runs_alone
+from jaxadapt.runtime.devices import runs_alone
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
@@ -115,7 +115,7 @@ def _train(
         ]
 
     # Networks this small keep one core busy, so the two kinds compile and train at the same time.
-    with ThreadPoolExecutor(1 if _runs_alone(scaled) else len(populations)) as threads:
+    with ThreadPoolExecutor(1 if runs_alone(scaled) else len(populations)) as threads:
 
         def each(work: Callable[[Population], Result]) -> list[Result]:
             def in_precision(population: Population) -> Result:
