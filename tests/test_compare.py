@@ -16,7 +16,7 @@ UNIT = ja.Box(0, 1)
 def told(*facts, dim=1, at=(4, 10), asked=(4, 10)):
     """The comparison that follows from `(regime, end, value, strength)` facts alone."""
     ledger = Ledger(ja.Family(lambda t, x: t, UNIT, ja.Box([0] * dim, 1)), seed=0)
-    ledger.magnitude = 1.0
+    ledger.scale = 1.0
     lemmas = [ja.Lemma(regime, end, ja.Bound(*bound, "given")) for regime, end, *bound in facts]
     ledger.enter(Findings(lemmas), Budget(*at))
     return ledger.comparison(Budget(*asked))
@@ -128,3 +128,28 @@ def test_curves_with_a_users_learner():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ja.compare(paper.SingleTask(), **options)
+
+
+def test_a_shared_offset_does_not_hide_a_gap():
+    family = ja.Family(lambda k, x: 1e12 * (x == 0) + (x >= k), ja.Integers(8), ja.Integers(8))
+    comparison = ja.compare(family, queries=3)
+    assert (comparison.relation("IC_G", "A_G").symbol, comparison["IC_G"].lower) == ("<", 0.5)
+
+
+def test_a_regimes_learner_attains_its_upper_end_or_is_none():
+    constant = ja.InContext([], nets.affine([[0.0]]))
+    ledger, budget = Ledger(paper.SingleTask(), seed=0), Budget(1, None)
+    loose, tight = ja.Bound(1, "proved", ""), ja.Bound(0.5, "proved", "")
+    ledger.enter(
+        Findings([ja.Lemma("A_G", "upper", tight), ja.Lemma("IC_G", "upper", loose, constant)]),
+        budget,
+    )
+    assert [regime.learner for regime in ledger.comparison(budget).values()] == [constant, None]
+    assert [a.budget for a in paper.CubicalPath(1, 5).known_learners(5, 20).values()] == [5, 1]
+
+
+def test_nothing_is_proved_about_an_unknown_address():
+    lemmas = paper.AddressSpike(4, lambda u: u[0]).lemmas(4, 31)
+    assert {lemma.bound.strength for lemma in lemmas} == {"estimated"}
+    with pytest.raises(ValueError, match=r"hard must map into \[0, 1\]"):
+        paper.AddressSpike(4, lambda u: jnp.sin(20 * u[0]))

@@ -102,3 +102,19 @@ def test_no_queries_at_all():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_random_draws_are_the_ones_that_the_user_gets(x64):
+    def fn(seed, x):
+        return jax.random.normal(jax.random.key(seed)) * x
+
+    with jax.enable_x64(x64):
+        assert ja.Family(fn, ja.Integers(4), UNIT)(1, 1.0) == pytest.approx(float(fn(1, 1.0)), 1e-5)
+
+
+def test_a_loop_may_carry_an_int32():
+    def binary(bits, x):
+        return x * jax.lax.scan(lambda n, bit: (2 * n + bit, None), jnp.int32(0), bits)[0]
+
+    assert ja.Family(binary, ja.Integers(2, 3), UNIT)([1, 0, 1], 0.1) == 0.5

@@ -184,7 +184,7 @@ else:
         ({"tasks": 2**60}, "1,152,921,504,606,846,976"),
         ({"tasks": 2**30, "inputs": 2**30}, "pairs; the limit"),
         ({"inputs": 0.5}, "inputs must be a whole number"),
-        ({"inputs": [0.5, 1.5]}, r"inputs\[1\] = 1\.5 is outside"),
+        ({"inputs": [0.5, 1.5]}, r"inputs\[1\] = \[1\.5\] is outside"),
         ({"tasks": np.zeros((4, 3))}, "expected shapes"),
         ({"dtype": "float16"}, "dtype must be"),
         ({"seed": -1}, "seed"),
@@ -193,3 +193,10 @@ else:
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ja.sweep(WAVES, CHORD, **options)
+
+
+def test_a_float32_copy_of_an_end_is_inside_the_box():
+    circle = ja.Family(lambda t, x: t * jnp.cos(x), UNIT, ja.Box(0, 2 * np.pi))
+    points = jnp.linspace(0, 2 * np.pi, 5)
+    assert float(points[-1]) > 2 * np.pi
+    assert ja.sweep(circle, ja.InContext(points, lambda c, x: 0.0), 2, points).lower == 1

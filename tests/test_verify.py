@@ -97,7 +97,7 @@ def test_a_wrong_weight_fails_the_command(monkeypatch):
 def test_one_query_too_few_names_the_hypothesis():
     claim = verdicts(paper.AddressSpike(4, paper.Tent(45)), 3, 31)["Theorem 4.3(i)"]
     assert claim.status == "undecided"
-    assert "N = 4 >= 3 fails" in claim.evidence[0]
+    assert "number of hats, 4, fails" in claim.evidence[0]
     assert "A_G >= 0.5" in claim.evidence[1]
 
 

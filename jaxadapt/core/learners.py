@@ -114,10 +114,14 @@ class Agent(Learner):
 
     _children = ("first", "query", "predict")
 
-    def __init__(self, first: Any, query: QueryMaps, predict: Predictor, budget: int) -> None:
+    def __init__(
+        self, first: Any, query: QueryMaps | None, predict: Predictor, budget: int
+    ) -> None:
         self.budget = whole_number("budget", budget)
         self.first = _points("first", first) if self.budget else np.zeros(())
-        self.query = _checked_query_maps(query, self.budget, self.first.size)
+        self.query = _checked_query_maps(
+            [] if query is None else query, self.budget, self.first.size
+        )
         self.predict = _checked_predictor(predict, self.budget, self.first.size)
 
     @property

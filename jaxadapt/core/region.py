@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from jaxadapt.core.spaces import Integers
 from jaxadapt.runtime.arguments import Floats, finite_array
-from jaxadapt.runtime.precision import array_module
+from jaxadapt.runtime.precision import array_module, under_transform
 
 _ROUNDING_ULPS = 64
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Region:
     """Points are float vectors, called rows here; integer coordinates hold whole numbers."""
 
@@ -77,9 +77,13 @@ class Region:
     def rows(self, name: str, stacked: Any) -> Floats:
         """The rows of explicit points, stacked on a first axis. All must lie in the region."""
         try:
-            leaves = [finite_array(name, leaf) for leaf in self.structure.flatten_up_to(stacked)]
+            parts = self.structure.flatten_up_to(stacked)
         except ValueError as error:
-            raise ValueError(f"{name} must be points like {self.structure}: {error}") from error
+            layout = self.structure.unflatten(f"shape (n, *{shape})" for shape in self.shapes)
+            raise ValueError(
+                f"{name} must be a count, or n points stacked in one pytree: {layout}"
+            ) from error
+        leaves = [finite_array(name, leaf) for leaf in parts]
         count = len(leaves[0]) if leaves and leaves[0].ndim else 1
         found, expected = [leaf.shape for leaf in leaves], [(count, *s) for s in self.shapes]
         if found != expected or count == 0:
@@ -90,7 +94,7 @@ class Region:
         rows = np.hstack([np.empty((count, 0)), *(leaf.reshape(count, -1) for leaf in leaves)])
         if not (inside := self.contains(rows)).all():
             index = int(np.argmin(inside))
-            raise ValueError(f"{name}[{index}] = {self.point(rows[index])} is outside its space")
+            raise ValueError(f"{name}[{index}] = {rows[index].tolist()} is outside {self}")
         return self.nearest(rows)
 
     def contains(self, rows: Any) -> Any:
@@ -99,6 +103,9 @@ class Region:
         scale = xp.maximum(abs(self.lower), abs(self.upper))
         slack = xp.where(self.integer, 0, _ROUNDING_ULPS * xp.finfo(rows.dtype).eps * scale)
         within = (rows >= self.lower - slack) & (rows <= self.upper + slack)
+        # JAX's default arrays are float32, so an end such as 0.1 often arrives rounded outwards.
+        for end in (self.lower, self.upper):
+            within |= (rows == _in_float32(end)) & xp.isfinite(rows) & ~self.integer
         if self.integer.any():
             within &= ~self.integer | (rows == rows.round())
         return within.all(axis=-1)
@@ -111,5 +118,17 @@ class Region:
         """Map the unit cube onto the region, giving each integer an equal share."""
         spread = fractions * (self.upper - self.lower + self.integer)
         if self.integer.any():
-            spread = np.where(self.integer, np.floor(spread), spread)
-        return np.where(fractions < 1, np.minimum(self.lower + spread, self.upper), self.upper)
+            np.floor(spread, out=spread, where=self.integer)
+        spread += self.lower
+        np.copyto(spread, self.upper, where=(fractions >= 1) | (spread > self.upper))
+        return spread
+
+    def __repr__(self) -> str:
+        return f"the box from {self.lower} to {self.upper}"
+
+
+def _in_float32(values: Any) -> Any:
+    if under_transform():
+        return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=23)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)

@@ -41,6 +41,8 @@ class Dialogue:
                 f"the learner's query points must have the domain's shape {domain.shape}, "
                 f"got {opening.shape[1:]}"
             )
+        if isinstance(domain, Integers) and isinstance(opening, np.ndarray) and (opening % 1).any():
+            raise ValueError(f"the learner's query points must be whole numbers, got {opening}")
         answer: Callable[[Any, Any], Any] = family.value
         if not under_transform():
             answer = trace(answer, example(family.tasks), example(domain))
@@ -73,7 +75,7 @@ def rollout(family: Family, learner: Learner, task: Any) -> Context:
     """The context that `learner` gathers on `task`. An agent's queries run as one `lax.scan`.
 
     On concrete values it computes in float64 and returns NumPy; under `jit`, `vmap` or `grad` it
-    follows the caller's precision. Queries are reported as asked, even outside the domain.
+    follows the caller's precision. Only measurements check that queries stay in the domain.
     """
     task = require_family(family).as_task(task)
     if under_transform():

@@ -31,12 +31,15 @@ def confirm(problem: Problem, pair: Floats) -> Witness:
     for step, (point, answer) in enumerate(zip(asked, context.y, strict=True), start=1):
         where = f"on task {plain(task)}, query {step} of {len(asked)} is x = {plain(point)}"
         if not problem.domain.contains(np.ravel(point)):
-            raise MeasurementError(f"{where}, which is outside the domain")
+            raise MeasurementError(f"{where}, outside the domain, {problem.domain}")
         if not math.isfinite(answer):
             raise MeasurementError(f"{where}, where the family's value is {answer}")
     witness = Witness(task, x, float(prediction), float(target))
     if not math.isfinite(witness.error):
-        raise MeasurementError(f"the error is {witness.error} on {witness}")
+        raise MeasurementError(
+            f"the error is {witness.error} on task {plain(task)} at x = {plain(x)}: "
+            f"predicted {witness.prediction}, target {witness.target}"
+        )
     return witness
 
 

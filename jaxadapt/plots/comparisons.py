@@ -81,7 +81,7 @@ def _against(
 
 def _from_zero(ax: Axes, comparisons: list[Comparison]) -> Axes:
     """Show 0 and a fair share of the family's range, or rounding would look like a difference."""
-    height = max(comparison.magnitude for comparison in comparisons) or 1
+    height = max(comparison.scale for comparison in comparisons) or 1
     ax.update_datalim([(1, 0), (1, height / 100)], updatex=False)
     ax.autoscale(axis="y")
     return ax

@@ -12,11 +12,11 @@ from jaxadapt.measure.results import WorstCase
 from jaxadapt.regimes.evidence import Budget
 
 ROUNDING = 1e-12
-"""Ends that differ by this share of the family's largest value agree up to rounding."""
+"""Ends that differ by this share of a comparison's `scale` agree up to rounding."""
 ESTIMATED_AGREEMENT = 1e-3
 """Estimated ends agree if they differ by this share of the larger one."""
 PROOF_SLACK = 1e-10
-"""Enclosures round outwards, so a proof of 0 reaches only this share of the largest value."""
+"""Enclosures round outwards, so a proof of 0 reaches only this share of the scale."""
 
 
 class Contradiction(ValueError):
@@ -28,19 +28,17 @@ class Regime(Bracket):
     """A bracket on the least worst-case error that any learner of a regime has."""
 
     learner: Learner | None
-    """The learner behind the upper end, if one was built."""
+    """A learner that attains the upper end, if one was built."""
     evidence: tuple[Lemma, ...]
     """Every bound that is known for it, the looser ones too."""
 
     @classmethod
-    def of(cls, name: RegimeName, known: Sequence[Lemma], magnitude: float) -> "Regime":
-        lemmas = _consistent(name, known, ROUNDING * magnitude)
-        lower, upper = (_shown(lemmas, end, PROOF_SLACK * magnitude) for end in ("lower", "upper"))
-        attaining = [lemma for lemma in lemmas if lemma.learner]
-        learner = upper.learner
-        if not learner and attaining:
-            learner = min(attaining, key=lambda lemma: lemma.bound.value).learner
-        return cls(lower.bound, upper.bound, learner, tuple(lemmas))
+    def of(cls, name: RegimeName, known: Sequence[Lemma], scale: float) -> "Regime":
+        lemmas = _consistent(name, known, ROUNDING * scale)
+        lower = _nearly_tightest(lemmas, "lower", ROUNDING * scale)[0]
+        uppers = _nearly_tightest(lemmas, "upper", PROOF_SLACK * scale)
+        learner = next((lemma.learner for lemma in uppers if lemma.learner), None)
+        return cls(lower.bound, uppers[0].bound, learner, tuple(lemmas))
 
     def at_least(self, strength: Strength | str) -> Bracket:
         """The tightest bracket whose ends are both at least this strong."""
@@ -84,13 +82,13 @@ def _consistent(name: RegimeName, known: Sequence[Lemma], rounding: float) -> li
     ]
 
 
-def _shown(lemmas: Sequence[Lemma], end: str, slack: float) -> Lemma:
-    """The tightest end, or a stronger one that is all but as tight."""
+def _nearly_tightest(lemmas: Sequence[Lemma], end: str, slack: float) -> list[Lemma]:
+    """The tightest end and those that are all but as tight, strongest first."""
     sign = 1 if end == "upper" else -1
     ends = sorted((x for x in lemmas if x.end == end), key=lambda x: sign * x.bound.value)
     best = ends[0].bound.value
     close = [x for x in ends if abs(x.bound.value - best) <= ESTIMATED_AGREEMENT * best + slack]
-    return min(close or ends, key=lambda lemma: lemma.bound.strength.doubt)
+    return sorted(close or ends, key=lambda lemma: lemma.bound.strength.doubt)
 
 
 @dataclass(frozen=True)
@@ -113,8 +111,8 @@ class Comparison(Mapping[str, Regime]):
     regimes: dict[RegimeName, Regime]
     measured: dict[str, tuple[Learner, WorstCase]]
     """The learners within the budgets whose worst case was measured, by name."""
-    magnitude: float
-    """The family's largest sampled value, which rounding is relative to."""
+    scale: float
+    """The largest sampled difference between two tasks, which tolerances are relative to."""
 
     @property
     def queries(self) -> int:
@@ -143,26 +141,25 @@ class Comparison(Mapping[str, Regime]):
             ends = [a.lower_bound, a.upper_bound, b.lower_bound, b.upper_bound]
             values = [end.value for end in ends]
             share = ESTIMATED_AGREEMENT * (strength == Strength.ESTIMATED)
-            if max(values) < math.inf and max(values) - min(values) <= self._slack(share, values):
-                doubt = weakest(strength, *(end.strength for end in ends))
-                return Relation("=", doubt, f"all four ends agree at {min(values):.6g}")
             for worse, better, names in ((a, b, (first, second)), (b, a, (second, first))):
-                if worse.lower > better.upper + self._slack(share, [worse.lower]):
-                    return Relation(
-                        "<" if worse is a else ">",
-                        weakest(worse.lower_bound.strength, better.upper_bound.strength),
+                doubt = weakest(worse.lower_bound.strength, better.upper_bound.strength)
+                slack = (ROUNDING * self.scale + share * worse.lower) * (doubt != Strength.PROVED)
+                if worse.lower > better.upper + slack:
+                    evidence = (
                         f"{names[0]} is at least {worse.lower_bound}, "
-                        f"{names[1]} at most {better.upper_bound}",
+                        f"{names[1]} at most {better.upper_bound}"
                     )
+                    return Relation("<" if worse is a else ">", doubt, evidence)
+            least, most = min(values), max(values)
+            if most < math.inf and most - least <= ROUNDING * self.scale + share * most:
+                doubt = weakest(strength, *(end.strength for end in ends))
+                return Relation("=", doubt, f"all four ends agree at {least:.6g}")
         return Relation("?", Strength.ESTIMATED, "the brackets overlap")
 
     def relations(self) -> dict[str, Relation]:
         """In-context against agentic: "general", and with a weight budget "realizable"."""
         pairs = {"general": ("IC_G", "A_G"), "realizable": ("IC_R", "A_R")}
         return {kind: self.relation(*pair) for kind, pair in pairs.items() if pair[0] in self}
-
-    def _slack(self, share: float, values: list[float]) -> float:
-        return ROUNDING * self.magnitude + share * max(values)
 
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", {self.weights} weights"

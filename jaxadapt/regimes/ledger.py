@@ -8,13 +8,14 @@ from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import REGIMES, Family, Lemma
 from jaxadapt.core.learners import Learner, require_learner
 from jaxadapt.measure.certify import NoRuleError, certify
+from jaxadapt.measure.probes import Sizes
 from jaxadapt.measure.results import MeasurementError, WorstCase
-from jaxadapt.measure.snapshots import magnitude
 from jaxadapt.measure.worst_case import worst_case
 from jaxadapt.regimes.comparison import ESTIMATED_AGREEMENT, PROOF_SLACK, Comparison, Regime
 from jaxadapt.regimes.evidence import Budget, Evidence, regime_of
 from jaxadapt.regimes.findings import Entrant, Findings
 
+_OFFSET_SHARE = 2**-8
 _RELAXED_TOL = 0.2
 """A relaxation's worst case is not the family's, so a rough bound is all that is worth having."""
 
@@ -29,8 +30,10 @@ class Ledger:
     measured: list[tuple[Entrant, WorstCase]] = field(default_factory=list)
 
     @cached_property
-    def magnitude(self) -> float:
-        return magnitude(self.family)
+    def scale(self) -> float:
+        """How far tasks differ. An offset that they share counts only for its own few ulps."""
+        sizes = Sizes.of(self.family)
+        return sizes.variation + _OFFSET_SHARE * sizes.magnitude
 
     def consult_family(self, budget: Budget) -> None:
         """Enter the family's own lemmas and learners."""
@@ -75,7 +78,7 @@ class Ledger:
 
     def prove(self, entrant: Entrant, result: WorstCase, seconds: float) -> None:
         """Enter a certificate for a measured learner, if `certify` covers its operations."""
-        family, scale = self.family.relaxed(), self.magnitude or 1
+        family, scale = self.family.relaxed(), self.scale or 1.0
         if family is self.family:
             tol = (ESTIMATED_AGREEMENT * result.lower + PROOF_SLACK * scale) / 2
         else:
@@ -102,13 +105,13 @@ class Ledger:
         regimes = {}
         for name in REGIMES[: 2 if budget.weights is None else 4]:
             carried = (evidence.carried_to(name, budget, dim) for evidence in self.evidence)
-            regimes[name] = Regime.of(name, [lemma for lemma in carried if lemma], self.magnitude)
+            regimes[name] = Regime.of(name, [lemma for lemma in carried if lemma], self.scale)
         measured = {
             entrant.name: (entrant.learner, result)
             for entrant, result in sorted(self.measured, key=lambda pair: -pair[1].lower)
             if entrant.learner.budget <= budget.queries
         }
-        return Comparison(budget, regimes, measured, self.magnitude)
+        return Comparison(budget, regimes, measured, self.scale)
 
     def _enter_measured(self, entrant: Entrant, result: WorstCase) -> None:
         # The largest error found is no upper bound, unless every pair was tried.

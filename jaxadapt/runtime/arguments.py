@@ -9,9 +9,13 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 
+def _unwrapped(value: Any) -> object:
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def whole_number(name: str, value: object, least: int = 0, most: int | None = None) -> int:
     """`value` as a Python int, or an error that names the argument."""
-    scalar = value.item() if getattr(value, "shape", None) == () else value  # type: ignore[attr-defined]
+    scalar = _unwrapped(value)
     if isinstance(scalar, bool) or not isinstance(scalar, int):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
     if scalar < least or (most is not None and scalar > most):
@@ -22,6 +26,7 @@ def whole_number(name: str, value: object, least: int = 0, most: int | None = No
 
 def number_between(name: str, value: object, above: float, below: float) -> float:
     """`value` as a Python float strictly between two ends."""
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not above < float(value) < below:

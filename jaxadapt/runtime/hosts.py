@@ -15,7 +15,7 @@ from jaxadapt.runtime.compiling import compiled
 
 Value = TypeVar("Value")
 
-WHOLE, SPLIT = PartitionSpec(), PartitionSpec("calls")  # type: ignore[no-untyped-call]
+WHOLE, SPLIT = PartitionSpec(), PartitionSpec("calls")
 
 _alone: list[None] = []
 """One entry for each open `on_this_host`. It is global, so that worker threads see it too."""

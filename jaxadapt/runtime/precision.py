@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,15 @@ from jax.extend.core import get_opaque_trace_state
 from numpy.typing import DTypeLike
 
 from jaxadapt.runtime.hosts import spans_hosts
+
+
+_callers_x64: ContextVar[bool | None] = ContextVar("callers_x64", default=None)
+
+
+def caller_has_x64() -> bool:
+    """Whether the user's own code runs with 64-bit types, whatever a `Precision` has set since."""
+    recorded = _callers_x64.get()
+    return jax.dtypes.canonicalize_dtype(float) == np.float64 if recorded is None else recorded
 
 
 class PrecisionError(ValueError):
@@ -59,12 +69,16 @@ class Precision:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Compute in this precision. Threads do not inherit it, so each enters it itself."""
-        with (
-            jax.enable_x64(self.dtype == np.float64),
-            jax.default_matmul_precision("highest"),  # accelerators default to fewer bits
-            jax.default_device(self.device),
-        ):
-            yield
+        token = _callers_x64.set(caller_has_x64())
+        try:
+            with (
+                jax.enable_x64(self.dtype == np.float64),
+                jax.default_matmul_precision("highest"),  # accelerators default to fewer bits
+                jax.default_device(self.device),
+            ):
+                yield
+        finally:
+            _callers_x64.reset(token)
 
 
 def under_transform() -> bool:

@@ -44,7 +44,7 @@ def captured_constants(value: Any) -> Iterator[Any]:
 @contextmanager
 def promoting_operands() -> Iterator[None]:
     """While tracing, promote the operands of primitives such as convolution, which will not."""
-    with take_current_trace() as parent, set_current_trace(_Promoting(parent)):  # type: ignore[no-untyped-call]
+    with take_current_trace() as parent, set_current_trace(_Promoting(parent)):
         yield
 
 
@@ -60,7 +60,7 @@ class _Promoting(jax.core.Trace):
         dtypes = [jax.typeof(operand).dtype for operand in operands]
         # A call's body is traced already, for the types that its operands have.
         if _wide() in dtypes and not any(map(_holds_jaxpr, params.values())):
-            with set_current_trace(self.parent):  # type: ignore[no-untyped-call]
+            with set_current_trace(self.parent):
                 operands = [
                     jax.lax.convert_element_type(operand, _wide()) if _is_narrow(dtype) else operand
                     for operand, dtype in zip(operands, dtypes, strict=True)
@@ -106,7 +106,7 @@ def _widened_setting(value: Any, narrow: Dtypes) -> Any:
         return make([_widened_setting(item, narrow) for item in value])
     avals = [var.aval for var in getattr(value, "jaxpr", value).invars]
     shapes = [
-        jax.ShapeDtypeStruct(aval.shape, _promoted_dtype(aval.dtype, narrow)) for aval in avals  # type: ignore[no-untyped-call]
+        jax.ShapeDtypeStruct(aval.shape, _promoted_dtype(aval.dtype, narrow)) for aval in avals
     ]
     closed = jax.make_jaxpr(partial(widened, value, narrow, inline=False))(*shapes)
     return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr

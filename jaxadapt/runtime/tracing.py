@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxadapt.runtime.blame import blamed
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.precision import Precision, PrecisionError, under_transform
+from jaxadapt.runtime.precision import Precision, PrecisionError, caller_has_x64, under_transform
 from jaxadapt.runtime.programs import Program
 from jaxadapt.runtime.promotion import (
     captured_constants,
@@ -23,7 +23,7 @@ from jaxadapt.runtime.promotion import (
 
 # JAX caches the traces of jitted functions and loop bodies by identity, so it misses a weight that
 # changed since. A context value is part of every such key, and a new one defeats them all.
-_trace_epoch = jax.make_user_context()  # type: ignore[no-untyped-call]
+_trace_epoch = jax.make_user_context()
 
 
 @jax.tree_util.register_dataclass
@@ -70,11 +70,14 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
 
 def _traced_somehow(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:
     """A trace, and whether it had to be taken in float32."""
-    with _unless_dtypes_clash():
-        return _traced(function, examples), False
-    with _unless_dtypes_clash():
-        return _traced(promoting_operands()(function), examples), False
-    # A loop's float32 carry, say. Such a function runs only in JAX's default configuration.
+    for variant in (function, promoting_operands()(function)):
+        with _unless_dtypes_clash():
+            traced = _traced(variant, examples)
+            # With 64-bit types a key gives other numbers, and so another function than the user's.
+            if "random_bits" in traced.program.primitives and not caller_has_x64():
+                break
+            return traced, False
+    # Or a loop has a 32-bit carry, say. Such a function runs only in JAX's default configuration.
     with jax.enable_x64(False):
         return _traced(function, examples), True
 
@@ -84,7 +87,7 @@ def _unless_dtypes_clash() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        named = set(re.findall(r"float(16|32|64)", str(error)))
+        named = set(re.findall(r"(?:float|int)(16|32|64)", str(error)))
         if len(named) < 2 or isinstance(error, PrecisionError):
             raise
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.snapshots import Snapshots, magnitude
+from jaxadapt.measure.probes import Sizes
+from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.measure.witness import confirm
 from jaxadapt.records import Record
 from jaxadapt.regimes.comparison import ROUNDING
@@ -98,7 +99,7 @@ def _fault(record: Record, workshop: Workshop, report: Replayed) -> str | None:
     for learner, witness, lower in claims:
         recompute = _two_tasks if "tasks" in witness else _one_task
         error, values = recompute(family, learner, witness)
-        scale = max(_magnitude(family), *(abs(now) for now, _ in values.values()))
+        scale = max(_sizes(family).magnitude, *(abs(now) for now, _ in values.values()))
         slack = _AGREEMENT * error + ROUNDING * scale
         for what, (now, saved) in values.items():
             if not abs(now - saved) <= slack:
@@ -112,7 +113,7 @@ def _fault(record: Record, workshop: Workshop, report: Replayed) -> str | None:
 Recomputed = tuple[float, dict[str, tuple[float, float]]]
 """The error that a witness shows, and its values by name: as they are now, and as saved."""
 
-_magnitude = lru_cache(maxsize=1)(magnitude)
+_sizes = lru_cache(maxsize=1)(Sizes.of)
 
 
 def _one_task(family: Family, learner: Learner, saved: Record) -> Recomputed:

@@ -15,7 +15,7 @@ from jaxadapt.paper.hats.value import PointedValue
 from jaxadapt.paper.path.family import CubicalPath
 from jaxadapt.paper.scenarios import Scenario
 from jaxadapt.paper.single import SingleTask
-from jaxadapt.regimes.comparison import PROOF_SLACK, ROUNDING, Comparison
+from jaxadapt.regimes.comparison import PROOF_SLACK, Comparison
 from jaxadapt.regimes.indistinguishable import indistinguishable
 
 
@@ -74,7 +74,7 @@ def _cubical_path(family: CubicalPath, comparison: Comparison) -> Iterator[Claim
 
 
 def _pointed_value(family: PointedValue, comparison: Comparison) -> Iterator[Claim]:
-    budget = {f"N = {family.queries} >= 3": comparison.queries == family.queries}
+    budget = _budget_of(family.queries, comparison)
     hard = budget | {"that g is hard for m": _is_hard(family.hard, comparison.weights, 1)}
     smallest = 9 * family.queries - 5
     large = budget | {f"m >= {smallest}": (comparison.weights or 0) >= smallest}
@@ -108,7 +108,7 @@ def _pointed_value(family: PointedValue, comparison: Comparison) -> Iterator[Cla
 
 
 def _address_spike(family: AddressSpike, comparison: Comparison) -> Iterator[Claim]:
-    budget = {f"N = {family.queries} >= 3": comparison.queries == family.queries}
+    budget = _budget_of(family.queries, comparison)
     chain_hard = _is_hard(family.hard, comparison.weights, family.queries - 1)
     repaired = budget | {"that g is hard for N - 1 chained networks of size m": chain_hard}
     yield Claim.under(
@@ -139,6 +139,12 @@ def _address_spike(family: AddressSpike, comparison: Comparison) -> Iterator[Cla
     )
 
 
+def _budget_of(hats: int, comparison: Comparison) -> dict[str, bool]:
+    if comparison.queries < 3:
+        return {"N >= 3": False}
+    return {f"that N is the number of hats, {hats},": comparison.queries == hats}
+
+
 def _is_hard(hard: object, weights: int | None, chained: int) -> bool:
     return isinstance(hard, HardFunction) and bool(hard.certificate(weights or 0, chained=chained))
 
@@ -150,8 +156,8 @@ def _fits(comparison: Comparison, name: str) -> bool:
 
 def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check]:
     """The regime's error is 0 up to rounding, and so is that of the learner from the proof."""
-    proof, rounding = (share * (comparison.magnitude or 1) for share in (PROOF_SLACK, ROUNDING))
-    return error_below(comparison, regime, proof), _measured_below(comparison, name, rounding)
+    rounding = PROOF_SLACK * (comparison.scale or 1)
+    return error_below(comparison, regime, rounding), _measured_below(comparison, name, rounding)
 
 
 def _measured_below(comparison: Comparison, name: str, error: float) -> Check:

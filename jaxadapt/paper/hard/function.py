@@ -35,9 +35,9 @@ class HardFunction(ABC):
     resolution: int
 
     def __call__(self, u: Any) -> Any:
-        t = array_module().ravel(u)[0]
+        t = array_module().asarray(u, float).ravel()[0]
         require_bits(t, self.resolution, repr(self))
-        return self._along_first_axis(t.astype(float))
+        return self._along_first_axis(t)
 
     def exact(self, t: Fraction) -> Fraction:
         """Its value at `u[0] = t`."""

@@ -1,6 +1,7 @@
 """The address-spike family, equation (11): a weight budget takes adaptivity's advantage away."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxadapt.paper.hard.tent import fold
 from jaxadapt.paper.hats.layout import MAX_QUERIES, Hats, checked_hard
 from jaxadapt.paper.hats.relay import relay_agent
 from jaxadapt.runtime.arguments import Floats, whole_number
+from jaxadapt.runtime.precision import array_module
 from jaxadapt.runtime.tracing import evaluate
 
 _TRIED_AGAINST_AN_AGENT = 1024
@@ -35,14 +37,14 @@ class AddressSpike(Family):
 
     def __init__(self, queries: int, hard: Callable[[Any], Any]) -> None:
         self.queries, self.hard = whole_number("queries", queries, 3, MAX_QUERIES), hard
-        self.hats, self._position = Hats(self.queries), checked_hard(hard)
+        self.hats, self._position = Hats(self.queries), checked_hard(hard, self.queries - 1)
         self.delta = self.hats.delta
         tasks = {"s": Box(0, np.ones(self.queries - 1)), "bit": Integers(2)}
         super().__init__(self._sum_of_hats, tasks, Box(0, 1))
 
     def address(self, s: Any) -> Any:
         """Where the spike stands: `hard` of the folded s, rescaled to [2/3, 1]."""
-        return evaluate(self._address, s if isinstance(s, jax.Array) else np.asarray(s, float))
+        return evaluate(self._address, array_module().asarray(s, float))
 
     def _address(self, s: Any) -> Any:
         return (2 + self._position(fold(s))) / 3
@@ -94,6 +96,15 @@ class AddressSpike(Family):
         return known
 
     def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
+        if isinstance(self.hard, HardFunction):
+            return self._lemmas(queries, weights)
+        # Only a sample says that the spike stays clear of the static hats.
+        return [
+            replace(lemma, bound=replace(lemma.bound, strength=Strength.ESTIMATED))
+            for lemma in self._lemmas(queries, weights)
+        ]
+
+    def _lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
         yield midrange_lemma(1, highest=1)
         if not self.hats.disjoint:
             return

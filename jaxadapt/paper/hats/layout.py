@@ -7,11 +7,17 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxadapt.core.region import Region
 from jaxadapt.core.returns import returned
+from jaxadapt.core.spaces import Box
+from jaxadapt.measure.grid import Grid
+from jaxadapt.paper.hard import HardFunction
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.tracing import evaluate
 
 MAX_QUERIES = 1024
 _ADDRESS_STEP = Fraction(1, 2**36)
@@ -74,8 +80,18 @@ class Hats:
         return sorted(free)
 
 
-def checked_hard(hard: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`hard`, with its result checked to be a scalar."""
+def checked_hard(hard: Callable[[Any], Any], dim: int) -> Callable[[Any], Any]:
+    """`hard`, checked to return a scalar and, on a sample of the unit cube, one in [0, 1]."""
     if not callable(hard):
         raise TypeError(f"hard must be a function of the unit cube, such as Tent(12), got {hard!r}")
-    return lambda u: returned("hard", hard, hard(u), ())
+
+    def scalar(u: Any) -> Any:
+        return returned("hard", hard, hard(u), ())
+
+    if not isinstance(hard, HardFunction):
+        points = Grid.spread(Region.of(Box(0, np.ones(dim))), 1024).rows(0, 1024)
+        values = evaluate(jax.vmap(scalar), points)
+        if (outside := ~(abs(values - 0.5) <= 0.5 + 1e-12)).any():
+            point, value = points[outside][0], values[outside][0]
+            raise ValueError(f"hard must map into [0, 1], but gives {value} at {point}")
+    return scalar

@@ -34,7 +34,7 @@ class PointedValue(Family):
 
     def __init__(self, queries: int, hard: Callable[[Any], Any]) -> None:
         self.queries, self.hard = whole_number("queries", queries, 3, MAX_QUERIES), hard
-        self.hats, self._height = Hats(self.queries), checked_hard(hard)
+        self.hats, self._height = Hats(self.queries), checked_hard(hard, self.queries - 2)
         self.delta = self.hats.delta
         tasks = {"s": Box(0, np.ones(self.queries - 2)), "address": Box(2 / 3, 1)}
         super().__init__(self._sum_of_hats, tasks, Box(0, 1))

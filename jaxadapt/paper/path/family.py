@@ -41,16 +41,20 @@ class CubicalPath(Family):
         return adversary.lookalikes(self, self.cubes, learner)
 
     def known_learners(self, queries: int, weights: int | None) -> Mapping[str, Learner]:
-        """The agent that finds the most levels within the budgets; the paper's if it fits."""
+        """The agent that finds the most levels, and if that is too large, the best that fits."""
         levels = self.cubes.levels_found(queries, adaptive=True)
+        known: dict[str, Learner] = {}
         designs = [(False, self.depth)] * (queries >= self.cubes.children * self.depth)
         for frugal, found in designs + [(True, found) for found in range(levels, 0, -1)]:
             if self.cubes.children * found > learners.MAX_NETWORKS:
                 continue
             agent = learners.descending_agent(self.cubes, found, frugal=frugal)
-            if weights is None or (agent.size or 0) <= weights:
-                return {"frugal path agent" if frugal else "path agent": agent}
-        return {}
+            fits = weights is None or (agent.size or 0) <= weights
+            if fits or not known:
+                known[f"frugal agent for {found} levels" if frugal else "path agent"] = agent
+            if fits:
+                break
+        return known
 
     def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
         yield midrange_lemma(self.dim, highest=self.depth)
