@@ -79,6 +79,9 @@ class Blueprint:
             predictions = self.predictor(parameters.predictor, context.swapaxes(0, 1), scaled)
         else:
             predictions = self.predictor(parameters.predictor, self._features(context), scaled)
+        # The targets are made to wait for the context: XLA would compute both at once, and two
+        # batched LAPACK calls in a family then deadlock.
+        tasks = jnp.where(jnp.isnan(context.sum(axis=(0, 1)))[:, None], family.tasks.lower, tasks)
         return abs(predictions[0] - family.targets(tasks, x.swapaxes(0, 1))).T
 
     def _context(self, parameters: Parameters, family: ScaledFamily, tasks: Any, blur: Any) -> Any:
