@@ -70,7 +70,7 @@ def test_a_zoom_on_the_error_leaves_out_what_is_beyond_it():
     x, error = line(ax, "error")
     assert (x[0], x[-1]) == (0.6, 1)
     assert error == pytest.approx(x - x**2, abs=1e-15)
-    assert legend(ax) == ["error", "queries"]
+    assert legend(ax) == ["error", "queries, 1 not in view"]
     assert list(numbers(ax)) == ["1"]
 
 
@@ -88,6 +88,19 @@ def test_crowded_numbers_stay_apart_and_inside():
     assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
     assert all(ax.bbox.x0 <= box.x0 and box.x1 <= ax.bbox.x1 for box in boxes)
     assert f"queries, the first {len(boxes)} numbered" in legend(ax)
+
+
+def test_a_query_outside_the_domain_is_counted():
+    stray = ja.InContext([1.5, 0.0], CHORD.predict)
+    assert "queries, 1 not in view" in legend(plots.task(PARABOLAS, 1, stray, ax=new_axes()))
+
+
+def test_a_coordinate_without_width_is_passed_over():
+    edge = ja.Family(SQUARE.fn, UNIT, ja.Box([1, 0], [1, 1]))
+    x, task = line(plots.task(edge, 0.5, ax=new_axes()), "task")
+    assert np.array_equal(task, 0.5 + 2 * x)
+    point = plots.task(ja.Family(PARABOLAS.fn, UNIT, ja.Box(1, 1)), 0.5, ax=new_axes())
+    assert set(marks(point, "s")) == {(1, 0.5)}
 
 
 def test_a_plane_has_the_first_coordinate_across():
@@ -210,6 +223,15 @@ def test_a_study_chooses_its_axis_and_series():
     assert ax.get_title("right") == "runs not shown: 1 failed"
     ax = plots.study(runs, "family.n", where={"learner.eps": 1}, ax=new_axes())
     assert set(marks(ax, "s")) == {(1, 1), (2, 2)}
+
+
+def test_long_names_slant_above_the_legend():
+    ax = plots.study([run(1, learner=f"runs/{n}.safetensors") for n in range(40)], ax=new_axes())
+    labels = ax.get_xticklabels()
+    assert len(marks(ax, "s")) == 40
+    assert len(labels) <= 16
+    assert all(label.get_rotation() for label in labels)
+    assert ax.get_legend().get_window_extent().y1 < min(x.get_window_extent().y0 for x in labels)
 
 
 def test_a_real_results_file_while_it_is_written(tmp_path):

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from scipy.optimize import isotonic_regression
 
 from jaxadapt.core.context import Context
+from jaxadapt.measure.grid import Indices
 from jaxadapt.plots.slices import Slice
 from jaxadapt.plots.style import BLUE, GREY, INK, ORANGE, QUERY
 from jaxadapt.runtime.arguments import Floats
@@ -39,15 +40,14 @@ def gap(ax: Axes, place: float, ends: tuple[float, float], label: str) -> None:
     ax.plot([place, place], ends, color=ORANGE, label=label, zorder=4, **style)
 
 
-def queries(ax: Axes, view: Slice, context: Context, label: str) -> None:
-    """A dot at each answer, tied to its number in a row above the curves. Draw it last."""
+def queries(ax: Axes, view: Slice, context: Context, seen: Indices, label: str) -> None:
+    """A dot at each answer that is `seen`, tied to its number in a row above. Draw it last."""
     places, answers = view.project(context.x)[:, 0], context.y
-    seen = np.flatnonzero((places >= view.ticks[0][0]) & (places <= view.ticks[0][-1]))
-    if not len(seen):
-        return
     room = max(int(ax.bbox.width / ax.figure.dpi * 72 / _NUMBER_POINTS), 1)
     label += f", the first {room} numbered" * (len(seen) > room)
     ax.plot(places[seen], answers[seen], "o", label=label, **QUERY)
+    if not len(seen):
+        return
 
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     ax.set_ylim(bottom, top + _HEADROOM * (top - bottom))

@@ -9,6 +9,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patheffects import withStroke
 
 from jaxadapt.core.context import Context
+from jaxadapt.measure.grid import Indices
 from jaxadapt.plots.slices import Slice
 from jaxadapt.plots.style import BLUE, ORANGE, QUERY
 from jaxadapt.runtime.arguments import Floats
@@ -52,20 +53,16 @@ def cross(ax: Axes, place: Floats, label: str) -> None:
     ax.plot(*place, "X", color=ORANGE, mec="white", ms=11, label=label, zorder=6, **_UNCLIPPED)
 
 
-def queries(ax: Axes, view: Slice, context: Context, label: str) -> None:
-    """A dot at each query, with its number beside it."""
+def queries(ax: Axes, view: Slice, context: Context, seen: Indices, label: str) -> None:
+    """A dot at each query that is `seen`, with its number beside it."""
     places = view.project(context.x)
-    lower, upper = np.array([(ticks[0], ticks[-1]) for ticks in view.ticks]).T
-    seen = np.flatnonzero(((places >= lower) & (places <= upper)).all(axis=1))
-    if not len(seen):
-        return
+    reach = _CROWDED * np.array([np.ptp(ticks) for ticks in view.ticks])
     label += f", the first {_MOST_NUMBERED} numbered" * (len(seen) > _MOST_NUMBERED)
     ax.plot(*places[seen].T, "o", label=label, **QUERY, **_UNCLIPPED)
 
     groups: dict[int, list[str]] = {}
     for index in seen[:_MOST_NUMBERED]:
-        distances = {first: abs(places[first] - places[index]) for first in groups}
-        near = (first for first, d in distances.items() if (d <= _CROWDED * (upper - lower)).all())
+        near = (first for first in groups if (abs(places[first] - places[index]) <= reach).all())
         groups.setdefault(next(near, index), []).append(str(index + 1))
     for first, numbers in groups.items():
         ax.annotate(

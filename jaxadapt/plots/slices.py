@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
@@ -17,6 +18,7 @@ from jaxadapt.runtime.tracing import evaluate
 
 _SAMPLES = {1: 2049, 2: 193}
 """For each axis of a line and of a plane."""
+_ROUNDING = 1e-9
 _BATCH = 1024
 """Inputs are evaluated this many at a time, so a wide network needs little memory."""
 
@@ -44,7 +46,7 @@ class Slice:
     ) -> "Slice":
         """A line also samples `through` and the `landmarks`, so it misses no spike at them."""
         domain = Region.of(space)
-        axes = _axes(along, domain.dim)
+        axes = _axes(along, domain)
         if through is None:
             anchor = domain.from_unit(np.full(domain.dim, 0.5))
         else:
@@ -65,7 +67,8 @@ class Slice:
 
     @property
     def discrete(self) -> bool:
-        return bool(self.domain.integer.any())
+        """Whether there is nothing between the samples."""
+        return bool(self.domain.integer.any() or self.ticks[0][0] == self.ticks[0][-1])
 
     @property
     def names(self) -> list[str]:
@@ -74,6 +77,12 @@ class Slice:
     def project(self, points: Any) -> Floats:
         """The coordinates in the picture of one point, or of stacked ones, as rows."""
         return np.reshape(points, (-1, self.domain.dim))[:, self.along].astype(float)
+
+    def shows(self, points: Any) -> NDArray[np.bool_]:
+        """Which of `points` project into the picture."""
+        lower, upper = np.array([(ticks[0], ticks[-1]) for ticks in self.ticks]).T
+        places, slack = self.project(points), _ROUNDING * (upper - lower)
+        return np.asarray(((places >= lower - slack) & (places <= upper + slack)).all(axis=1))
 
     def holds(self, points: Any) -> bool:
         """Whether all of `points` lie on this line or plane, rather than beside it."""
@@ -104,11 +113,11 @@ class Slice:
         return np.asarray(found, float).reshape(mesh.shape[:-1])
 
 
-def _axes(along: int | Sequence[int] | None, dim: int) -> tuple[int, ...]:
-    if dim == 0:
+def _axes(along: int | Sequence[int] | None, domain: Region) -> tuple[int, ...]:
+    if (dim := domain.dim) == 0:
         raise ValueError("the family's domain must have at least one coordinate to be drawn")
     if along is None:
-        return (0, 1)[:dim]
+        return tuple(np.flatnonzero(domain.lower < domain.upper)[:2].tolist()) or (0,)
     listed = along if isinstance(along, Sequence) else [along]
     axes = tuple(whole_number("along", axis, 0, dim - 1) for axis in listed)
     if len(axes) not in _SAMPLES or len(set(axes)) < len(axes):

@@ -18,6 +18,7 @@ from jaxadapt.plots.style import axes, literal
 Run = Mapping[str, Any]
 
 _TABLES = ("family", "learner", "measure")
+_MOST_NAMES = 16
 
 
 def study(
@@ -48,7 +49,7 @@ def study(
     if numeric:
         brackets.number_axis(ax, values)
     else:
-        ax.set_xticks(range(len(names)), [literal(name) for name in names])
+        _name_axis(ax, names)
     ends = [end for points in series.values() for _, b in points for end in (b.lower, b.upper)]
     if brackets.spans_decades([end for end in ends if end < math.inf]):
         ax.set_yscale("log")
@@ -58,6 +59,16 @@ def study(
     if notes := [f"{count} {why}" for why, count in left_out.items() if count]:
         ax.set_title(literal(f"runs not shown: {', '.join(notes)}"), loc="right", fontsize=9)
     return ax
+
+
+def _name_axis(ax: Axes, names: list[str]) -> None:
+    """Names slant if they would not fit side by side, and of very many only some are written."""
+    places = range(0, len(names), math.ceil(len(names) / _MOST_NAMES))
+    ax.set_xticks(places, [literal(names[place]) for place in places])
+    widest = max(label.get_window_extent().width for label in ax.get_xticklabels())
+    if widest * len(places) > ax.bbox.width:
+        for label in ax.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor", fontsize=8)
 
 
 def _runs(results: Iterable[Run] | str | os.PathLike[str]) -> list[Run]:

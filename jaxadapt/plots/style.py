@@ -18,6 +18,7 @@ WIDE, SQUARE = (6.4, 3.8), (5.2, 5.0)
 
 _LEGEND_CHARACTERS_AN_INCH = 17
 _LEGEND_KEY_CHARACTERS = 7
+_AXIS_LABEL_POINTS = 22
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = WIDE) -> Axes:
@@ -48,9 +49,12 @@ def legend(ax: Axes, handles: Sequence[Artist] = ()) -> None:
     room = ax.bbox.width / ax.figure.dpi * _LEGEND_CHARACTERS_AN_INCH
     widths = [len(str(handle.get_label())) + _LEGEND_KEY_CHARACTERS for handle in handles]
     columns = len(handles) if sum(widths) <= room else max(int(room // max(widths)), 1)
+    ticks = max((label.get_window_extent().height for label in ax.get_xticklabels()), default=0)
     place: dict[str, Any] = {
         "loc": "upper center",
         "bbox_to_anchor": (0.5, 0),
-        "bbox_transform": shifted(ax, ax.transAxes, up=-32),
+        "bbox_transform": shifted(
+            ax, ax.transAxes, up=-ticks * 72 / ax.figure.dpi - _AXIS_LABEL_POINTS
+        ),
     }
     ax.legend(handles=handles, ncols=columns, frameon=False, fontsize=9, columnspacing=1.2, **place)

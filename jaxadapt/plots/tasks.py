@@ -36,8 +36,8 @@ def task(
     """One task, with `learner`'s numbered queries, its prediction, and its error at `x`.
 
     `show` may ask for the "prediction" or the "error" alone. `along` names the one or two
-    coordinates to draw, by default the first; the others are held at `x`, or at the domain's
-    centre. `within` zooms in.
+    coordinates to draw, by default the first two that vary; the others are held at `x`, or at
+    the domain's centre. `within` zooms in.
     """
     task = require_family(family).as_task(task)
     if show not in get_args(Shown):
@@ -133,9 +133,9 @@ def _drawn(ax: Axes | None, view: Slice, functions: dict[str, Floats]) -> Axes:
 
 def _mark(ax: Axes, view: Slice, ends: tuple[float, float], label: str) -> None:
     """Mark the input that the view passes through, unless a zoom leaves it out."""
-    (place,) = view.project(view.anchor)
-    if not all(ticks[0] <= at <= ticks[-1] for at, ticks in zip(place, view.ticks, strict=True)):
+    if not view.shows(view.anchor).all():
         return
+    (place,) = view.project(view.anchor)
     if view.is_line:
         lines.gap(ax, place[0], ends, label)
     else:
@@ -143,8 +143,14 @@ def _mark(ax: Axes, view: Slice, ends: tuple[float, float], label: str) -> None:
 
 
 def _queries(ax: Axes, view: Slice, context: Context) -> None:
+    """The legend counts those beyond a zoom, outside the domain, or without a finite answer."""
+    if not len(context.y):
+        return
+    seen = np.flatnonzero(view.shows(context.x) & np.isfinite(context.y))
+    hidden = len(context.y) - len(seen)
     label = "queries" if view.holds(context.x) else "queries, projected"
-    (lines.queries if view.is_line else planes.queries)(ax, view, context, label)
+    label += f", {hidden} not in view" * (hidden > 0)
+    (lines.queries if view.is_line else planes.queries)(ax, view, context, seen, label)
 
 
 def _finished(ax: Axes, view: Slice) -> Axes:
