@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+import jax
+
 from jaxadapt.core.bounds import Bracket, Strength
 from jaxadapt.measure.results import Witness, plain
 from jaxadapt.paper.hard import RandomTable
@@ -16,7 +18,8 @@ Record = dict[str, Any]
 
 
 def to_json(record: Any, indent: int | None = 2) -> str:
-    return json.dumps(record, indent=indent, allow_nan=False)
+    """A task that is a pytree of the user's own type is written as the list of its leaves."""
+    return json.dumps(record, indent=indent, allow_nan=False, default=jax.tree.leaves)
 
 
 def bracket_record(bracket: Bracket) -> Record:

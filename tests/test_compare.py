@@ -153,3 +153,16 @@ def test_nothing_is_proved_about_an_unknown_address():
     assert {lemma.bound.strength for lemma in lemmas} == {"estimated"}
     with pytest.raises(ValueError, match=r"hard must map into \[0, 1\]"):
         paper.AddressSpike(4, lambda u: jnp.sin(20 * u[0]))
+
+
+def test_a_lemmas_learner_must_be_in_its_regime():
+    agent, zero = ja.Agent(0.0, print, print, 2), ja.Bound(0, "proved", "")
+    for regime, queries in (("IC_G", 2), ("A_R", 2), ("A_G", 1)):
+        findings = Findings([ja.Lemma(regime, "upper", zero, agent)])
+        with pytest.raises(ValueError, match="which is not in it"):
+            Ledger(paper.SingleTask(), seed=0).enter(findings, Budget(queries, 9))
+
+
+def test_proved_ends_print_rounded_outwards():
+    bound = ja.Bound(0.4999996, "proved", "")
+    assert f"{bound:lower} {bound:upper}" == "0.499999 (proved) 0.5 (proved)"

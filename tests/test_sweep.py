@@ -13,6 +13,7 @@ from known_maxima import SILENT, UNIT, cube
 import jaxadapt as ja
 from jaxadapt import nets, paper
 from jaxadapt.measure import tiles
+from jaxadapt.runtime.unbatched import unbatched
 
 WAVES = ja.Family(lambda t, x: jnp.sin(9 * t[0] * x + t[1]), cube(2), UNIT)
 CHORD = ja.InContext([0.0, 1.0], lambda c, x: c.y[0] + (c.y[1] - c.y[0]) * x)
@@ -152,15 +153,24 @@ def test_float32_refuses_a_family_that_it_cannot_represent(hard):
         ja.sweep(paper.PointedValue(3, hard), SILENT, 4, 4, dtype=np.float32)
 
 
-def test_batched_lapack_does_not_deadlock():
+def test_several_lapack_calls_do_not_deadlock():
     script = """
 import jax.numpy as jnp, numpy as np, jaxadapt as ja
-unit = ja.Box(0, 1)
-family = ja.Family(lambda t, x: jnp.linalg.solve(np.eye(20) + t, np.ones(20))[0], unit, unit)
-print(ja.sweep(family, ja.InContext([], lambda c, x: 0.0), 2**14, 32).lower)
+def solved(t):
+    return sum(jnp.linalg.solve(k * np.eye(20) + t, np.ones(20))[0] for k in (1, 2, 4))
+family = ja.Family(lambda t, x: solved(t), ja.Box(0, 1), ja.Box(0, 1))
+learner = ja.InContext([0.1, 0.5], lambda c, x: solved(c.y[0]) - solved(c.y[1]))
+print(ja.sweep(family, learner, 2**13, 32).lower)
 """
     output = subprocess.check_output([sys.executable, "-c", script], timeout=200)
-    assert float(output) == pytest.approx(1)
+    assert float(output) == pytest.approx(1.75)
+
+
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+def test_a_function_that_is_not_batched_keeps_its_derivatives(differentiate):
+    function = unbatched(lambda t, n: [jnp.linalg.solve(jnp.diag(t), jnp.ones(2)) * n, n])
+    slopes = jax.jit(jax.vmap(differentiate(lambda t: function(t, 3)[0])))(jnp.array([[1.0, 2.0]]))
+    np.testing.assert_allclose(slopes[0], [[-3, 0], [0, -0.75]], 1e-6)
 
 
 def test_a_billion_pairs_take_under_a_gibibyte():

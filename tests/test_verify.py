@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
 
+import jax
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -11,12 +14,14 @@ import jaxadapt as ja
 from jaxadapt import nets, paper
 from jaxadapt.cli import app
 from jaxadapt.cli.verify import ScenarioName
+from jaxadapt.measure.results import plain
 from jaxadapt.paper import scenarios
 from jaxadapt.paper.claims import tools
 from jaxadapt.paper.claims.refutation import refutation
 from jaxadapt.paper.claims.theorems import theorems_on
 from jaxadapt.paper.hats.relay import relay_agent
 from jaxadapt.paper.path import learners
+from jaxadapt.records import to_json
 from jaxadapt.regimes.evidence import Budget
 from jaxadapt.regimes.ledger import Ledger
 
@@ -168,3 +173,12 @@ def test_help_does_not_load_jax():
     assert [name.value for name in ScenarioName] == list(scenarios.SETTINGS)
     script = "import sys, jaxadapt, jaxadapt.cli; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_task_of_the_users_own_type_is_json():
+    @jax.tree_util.register_dataclass
+    @dataclass
+    class Task:
+        slope: float
+
+    assert json.loads(to_json({"task": plain(Task(np.float64(2)))})) == {"task": [2.0]}

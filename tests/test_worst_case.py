@@ -71,3 +71,8 @@ def test_float32_searches_and_float64_confirms():
     family = ja.Family(lambda t, x: 1 - (t - 0.3) ** 2 - (x - 0.6) ** 2, UNIT, UNIT)
     result = ja.worst_case(family, SILENT, dtype="float32")
     assert result.lower == family(result.witness.task, result.witness.x) == pytest.approx(1, 1e-6)
+
+
+def test_many_tasks_get_a_fine_grid():
+    """Only the two zigzag paths reach the full depth, each on a plateau of width 2^-13."""
+    assert ja.worst_case(ja.paper.CubicalPath(1, 12), SILENT).lower == 12

@@ -69,12 +69,15 @@ def _rows(comparison: Comparison) -> list[list[str]]:
         )
         for name, words in zip((in_context, agentic), said, strict=True):
             regime = comparison[name]
-            upper, proved = _end(regime.upper_bound), regime.at_least(Strength.PROVED).upper_bound
+            upper, proved = (
+                _end(regime.upper_bound, "upper"),
+                regime.at_least(Strength.PROVED).upper_bound,
+            )
             if proved.value > regime.upper and proved.strength == Strength.PROVED:
-                upper += f"\n{_end(proved)}"
-            rows.append([name, _end(regime.lower_bound), upper, words])
+                upper += f"\n{_end(proved, 'upper')}"
+            rows.append([name, _end(regime.lower_bound, "lower"), upper, words])
     return rows
 
 
-def _end(bound: Bound) -> str:
-    return f"{bound.value:.3g} {bound.strength}" if bound.value < float("inf") else "inf"
+def _end(bound: Bound, end: str) -> str:
+    return f"{bound.rounded(end, 3):g} {bound.strength}" if bound.value < float("inf") else "inf"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from enum import StrEnum
 
 
@@ -40,7 +41,17 @@ class Bound:
         object.__setattr__(self, "strength", Strength(self.strength))
 
     def __str__(self) -> str:
-        return f"{self.value:.6g} ({self.strength})" if self.value < math.inf else "inf"
+        return f"{self:nearest}"
+
+    def __format__(self, end: str) -> str:
+        """As `f"{bound:lower}"` or `f"{bound:upper}"`, it is still a bound after rounding."""
+        return f"{self.rounded(end):g} ({self.strength})" if self.value < math.inf else "inf"
+
+    def rounded(self, end: str, digits: int = 6) -> float:
+        """Its value to so many digits: outwards for a proved "lower" or "upper" end."""
+        outwards = {"lower": ROUND_FLOOR, "upper": ROUND_CEILING}.get(end)
+        rounding = outwards if self.strength == Strength.PROVED else None
+        return float(Context(digits, rounding).create_decimal(repr(self.value)))
 
 
 ZERO = Bound(0.0, Strength.PROVED, "no error is negative")
@@ -63,6 +74,6 @@ class Bracket:
         return self.upper_bound.value
 
     def __repr__(self) -> str:
-        return f"[{self.lower_bound}, {self.upper_bound}]"
+        return f"[{self.lower_bound:lower}, {self.upper_bound:upper}]"
 
     __str__ = __repr__

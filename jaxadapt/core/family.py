@@ -33,6 +33,8 @@ class Lemma:
             raise ValueError(f"regime must be one of {REGIMES}, got {self.regime!r}")
         if self.end not in ("lower", "upper"):
             raise ValueError(f"end must be 'lower' or 'upper', got {self.end!r}")
+        if self.learner is not None and self.end == "lower":
+            raise ValueError("a lower end holds for every learner, so it takes no learner")
         if not isinstance(self.bound, Bound):
             raise TypeError(f"bound must be a Bound(value, strength, evidence), got {self.bound!r}")
 

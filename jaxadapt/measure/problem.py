@@ -50,6 +50,13 @@ class Problem:
         asking = budget * asks.program.work if isinstance(asks, Traced) else _work(asks)
         return (budget + 1) * _work(self.dialogue.answer) + asking + _work(self.predictor)
 
+    @property
+    def work_in_a_sweep(self) -> int:
+        """The same where pairs share their rollouts, and zero weights cost nothing."""
+        predictor = self.predictor
+        predicting = predictor.size // 4 if isinstance(predictor, ReluNet) else _work(predictor)
+        return 1 + predicting + _work(self.dialogue.answer)
+
     def error(self, pair: Any) -> Any:
         """The error at one pair. Any fault reads as infinity, which no reduction can drop."""
         task, x = (

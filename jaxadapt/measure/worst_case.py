@@ -25,6 +25,7 @@ _ENUMERATED = 2**18
 """A finite set of tasks or inputs up to this size is swept whole."""
 _EXHAUSTED = 2**24
 """Up to this many pairs in all, every one is tried and there is nothing left to search."""
+_MOST_WORK = 2**35
 _FEWEST = 64
 _STARTS = 32
 _NOISE_ULPS = 256
@@ -42,8 +43,7 @@ def worst_case(
     """
     snapshots, seed = Snapshots.of(family, learner, dtype), whole_number("seed", seed)
     problem = snapshots.reference
-    pairs = _PAIRS * (4 if problem.work <= _CHEAP_WORK else 1)
-    counts = _grid_counts(problem.tasks.count, problem.domain.count, pairs)
+    counts = _grid_counts(problem)
     narrowest = min(tasks for tasks, _ in counts)  # tiles fit it, so all grids share their code
     found, swept = Maxima(np.zeros((0, problem.pairs.dim)), np.zeros(0)), 0
     for task_count, input_count in counts:
@@ -69,12 +69,16 @@ def worst_case(
     return best_witness(snapshots, rows, errors, f"a grid of {swept:,} pairs and a search")
 
 
-def _grid_counts(tasks: int | None, inputs: int | None, pairs: int) -> list[tuple[int, int]]:
-    """How many tasks and inputs each grid has, given how many there are."""
+def _grid_counts(problem: Problem) -> list[tuple[int, int]]:
+    """How many tasks and inputs each grid has."""
+    tasks, inputs = problem.tasks.count, problem.domain.count
+    pairs = _PAIRS * (4 if problem.work <= _CHEAP_WORK else 1)
     if tasks and inputs and tasks * inputs <= _EXHAUSTED:
         return [(tasks, inputs)]
     if tasks and tasks <= _ENUMERATED:
-        return [(tasks, min(max(pairs // tasks, _FEWEST), 2**20))]
+        # Many tasks tend to differ in fine detail, so they get as many inputs as is affordable.
+        detailed = min(4 * tasks, _MOST_WORK // problem.work_in_a_sweep // tasks)
+        return [(tasks, min(max(pairs // tasks, detailed, _FEWEST), 2**20))]
     if inputs and inputs <= _ENUMERATED:
         return [(min(max(pairs // inputs, _FEWEST), 2**16), inputs)]
     # A square grid has few distinct inputs. The second one sees features that are narrow in x.

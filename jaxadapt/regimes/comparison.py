@@ -146,8 +146,8 @@ class Comparison(Mapping[str, Regime]):
                 slack = (ROUNDING * self.scale + share * worse.lower) * (doubt != Strength.PROVED)
                 if worse.lower > better.upper + slack:
                     evidence = (
-                        f"{names[0]} is at least {worse.lower_bound}, "
-                        f"{names[1]} at most {better.upper_bound}"
+                        f"{names[0]} is at least {worse.lower_bound:lower}, "
+                        f"{names[1]} at most {better.upper_bound:upper}"
                     )
                     return Relation("<" if worse is a else ">", doubt, evidence)
             least, most = min(values), max(values)

@@ -52,6 +52,7 @@ class Ledger:
         for lemma in findings.lemmas:
             if not isinstance(lemma, Lemma):
                 raise TypeError(f"lemmas() must give Lemma objects, got {lemma!r}")
+            _require_within(lemma, budget)
             if lemma.regime.endswith("G") or budget.weights is not None:
                 self.evidence.append(Evidence(lemma, budget))
             elif lemma.learner:  # realizable, so its own size says where it counts
@@ -129,6 +130,21 @@ class Ledger:
     def _forget(self, entrant: Entrant) -> None:
         self.measured = [pair for pair in self.measured if pair[0] is not entrant]
         self.evidence = [e for e in self.evidence if e.lemma.learner is not entrant.learner]
+
+
+def _require_within(lemma: Lemma, budget: Budget) -> None:
+    if (learner := lemma.learner) is None:
+        return
+    kind, realizable = regime_of(require_learner("a lemma's learner", learner)).split("_")
+    too_large = budget.weights is not None and (learner.size or 0) > budget.weights
+    if (
+        learner.budget > budget.queries
+        or (lemma.regime.startswith("IC") and kind != "IC")
+        or (lemma.regime.endswith("R") and (realizable != "R" or too_large))
+    ):
+        raise ValueError(
+            f"a lemma on {lemma.regime} at {budget} names {learner}, which is not in it"
+        )
 
 
 def _title(name: str, learner: Learner) -> str:

@@ -18,12 +18,10 @@ from jax.sharding import Mesh, NamedSharding
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.unbatched import LAPACK
 
 _MAX_THREADS = 32
-_ONE_AT_A_TIME = {
-    *(getattr(jax.lax.linalg, name).name for name in dir(jax.lax.linalg) if name.endswith("_p")),
-    *("fft", "pure_callback", "io_callback"),
-}
+_ONE_AT_A_TIME = LAPACK | {"fft", "pure_callback", "io_callback"}
 """Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
 A user's callback need not be safe in threads."""
 _ADVICE = (

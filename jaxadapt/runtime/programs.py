@@ -3,13 +3,15 @@
 import hashlib
 import math
 from collections.abc import Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+
+from jaxadapt.runtime.unbatched import LAPACK, unbatched
 
 
 class Program:
@@ -33,7 +35,10 @@ class Program:
         return equal
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(self.jaxpr, (), *arguments)
+        function = partial(jax.core.eval_jaxpr, self.jaxpr, ())
+        if self.primitives & LAPACK and jax.default_backend() == "cpu":
+            return unbatched(function)(*arguments)
+        return function(*arguments)
 
     @cached_property
     def work(self) -> int:

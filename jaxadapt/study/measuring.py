@@ -15,7 +15,7 @@ from jaxadapt.core.learners import Learner
 from jaxadapt.measure.certify import Certificate
 from jaxadapt.measure.results import plain
 from jaxadapt.nets.relu_net import ReluNet, rectify
-from jaxadapt.records import Record, bracket_record, comparison_record, witness_record
+from jaxadapt.records import Record, bracket_record, comparison_record, to_json, witness_record
 from jaxadapt.regimes.comparison import Comparison
 from jaxadapt.regimes.indistinguishable import TwoTasks
 from jaxadapt.runtime.hosts import on_this_host
@@ -54,7 +54,7 @@ def result_record(result: Any) -> Record:
         if isinstance(result, Certificate):
             record |= {"stopped": result.stopped, "boxes": result.boxes}
     # A task may be any pytree, and one that JSON does not know is written as its leaves.
-    return dict(json.loads(json.dumps(record, allow_nan=False, default=jax.tree.leaves)))
+    return dict(json.loads(to_json(record)))
 
 
 def environment(table: Settings) -> Record:

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxadapt.core.bounds import Strength
+from jaxadapt.core.bounds import UNBOUNDED, Bound
 from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Agent, InContext
@@ -33,7 +33,7 @@ def refutation(family: AddressSpike, agent: Agent, seed: int = 0) -> Claim:
     admitted = family.hard.certificate(weights) if isinstance(family.hard, Tent) else None
     sizes = [] if callable(agent.query) else [net.size for net in agent.query]
     lands = admitted is not None and _lands_on_the_spike(family, agent)
-    upper = _predictor_bound(family, agent) if lands and measured < 0.5 else np.inf
+    upper = _predictor_bound(family, agent) if lands and measured < 0.5 else UNBOUNDED
     checks = [
         Check.guard(
             measured < 0.5,
@@ -45,8 +45,8 @@ def refutation(family: AddressSpike, agent: Agent, seed: int = 0) -> Claim:
             lands, f"its last query {'is' if lands else 'is not shown to be'} on the spike"
         ),
         Check(
-            Status.REFUTED if upper < 0.5 else Status.UNDECIDED,
-            f"its error is at most {upper:.3g} ({Strength.PROVED})",
+            Status.REFUTED if upper.value < 0.5 else Status.UNDECIDED,
+            f"its error is at most {upper:upper}",
         ),
     ]
     statement = "For any g that is hard for m, every realizable agent errs by at least 1/2."
@@ -79,7 +79,7 @@ def _lands_on_the_spike(family: AddressSpike, agent: Agent) -> bool:
     return True
 
 
-def _predictor_bound(family: AddressSpike, agent: Agent) -> float:
+def _predictor_bound(family: AddressSpike, agent: Agent) -> Bound:
     """A proved bound over every address, and every offset of the queries within their hats."""
     hats, relays = family.hats, family.queries - 2
 
@@ -99,4 +99,4 @@ def _predictor_bound(family: AddressSpike, agent: Agent) -> float:
         "slip": Box(-_SLIP, _SLIP),
     }
     silent = InContext([], lambda context, x: 0.0)
-    return certify(Family(error, tasks, family.domain), silent, tol=0.2, seconds=120).upper
+    return certify(Family(error, tasks, family.domain), silent, tol=0.2, seconds=120).upper_bound

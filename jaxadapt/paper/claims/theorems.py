@@ -55,7 +55,7 @@ def _cubical_path(family: CubicalPath, comparison: Comparison) -> Iterator[Claim
         agent,
         "Theorem 4.1(i)",
         "A realizable agent with 2^d L queries reconstructs every path.",
-        *_exact(comparison, "A_R", "path agent"),
+        *_exact(comparison, "A_R", "path agent", steepness=0.25 / (0.5 - family.eta)),
     )
     yield Claim.under(
         sparse,
@@ -154,9 +154,11 @@ def _fits(comparison: Comparison, name: str) -> bool:
     return size is not None and size <= (comparison.weights or 0)
 
 
-def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check]:
+def _exact(
+    comparison: Comparison, regime: str, name: str, steepness: float = 1
+) -> tuple[Check, Check]:
     """The regime's error is 0 up to rounding, and so is that of the learner from the proof."""
-    rounding = PROOF_SLACK * (comparison.scale or 1)
+    rounding = PROOF_SLACK * (comparison.scale or 1) * max(steepness, 1)
     return error_below(comparison, regime, rounding), _measured_below(comparison, name, rounding)
 
 

@@ -75,10 +75,10 @@ def error_at_least(comparison: Comparison, regime: str, error: float) -> Check:
     """Whether every learner of a regime errs by at least `error`."""
     for strength in Strength:
         if (lower := comparison[regime].at_least(strength).lower_bound).value >= error:
-            return Check.of(True, lower.strength, f"{regime} >= {lower}: {lower.evidence}")
+            return Check.of(True, lower.strength, f"{regime} >= {lower:lower}: {lower.evidence}")
     upper = comparison[regime].at_least(Strength.PROVED).upper_bound
     if upper.value < error:
-        return Check(Status.REFUTED, f"{regime} <= {upper}: {upper.evidence}")
+        return Check(Status.REFUTED, f"{regime} <= {upper:upper}: {upper.evidence}")
     return Check(Status.UNDECIDED, f"{regime} is in {comparison[regime]}")
 
 
@@ -86,10 +86,10 @@ def error_below(comparison: Comparison, regime: str, error: float) -> Check:
     """Whether some learner of a regime errs by less than `error`."""
     for strength in Strength:
         if (upper := comparison[regime].at_least(strength).upper_bound).value < error:
-            return Check.of(True, upper.strength, f"{regime} <= {upper}: {upper.evidence}")
+            return Check.of(True, upper.strength, f"{regime} <= {upper:upper}: {upper.evidence}")
     lower = comparison[regime].at_least(Strength.PROVED).lower_bound
     if lower.value >= error:
-        return Check(Status.REFUTED, f"{regime} >= {lower}: {lower.evidence}")
+        return Check(Status.REFUTED, f"{regime} >= {lower:lower}: {lower.evidence}")
     return Check(Status.UNDECIDED, f"{regime} is in {comparison[regime]}")
 
 

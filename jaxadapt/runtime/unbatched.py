@@ -1,0 +1,42 @@
+"""Functions that `vmap` runs one item at a time, with their derivatives.
+
+On the CPU a batched LAPACK call waits on the thread pool that it runs in. Two of them in one
+program can take every thread, and then wait for ever.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+from jax.custom_derivatives import SymbolicZero
+
+LAPACK = frozenset(
+    getattr(jax.lax.linalg, name).name for name in dir(jax.lax.linalg) if name.endswith("_p")
+)
+
+ArrayFunction = Callable[..., list[Any]]
+
+
+def unbatched(function: ArrayFunction) -> ArrayFunction:
+    """`function`, from arrays to a list of arrays, in a form that is never vectorised."""
+    wrapped: Any = jax.custom_jvp(sequential_vmap(function))
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        # Through the Jacobian, since a loop made by `sequential_vmap` cannot be run in reverse.
+        moving = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
+        outputs = wrapped(*primals)
+
+        def change(index: int, output: Any) -> Any:
+            if not jnp.issubdtype(output.dtype, jnp.inexact):
+                return np.zeros(output.shape, jax.dtypes.float0)
+            slopes = sequential_vmap(jax.jacrev(lambda *a: function(*a)[index], moving))(*primals)
+            pairs = zip(slopes, (tangents[i] for i in moving), strict=True)
+            return sum(jnp.tensordot(slope, tangent, tangent.ndim) for slope, tangent in pairs)
+
+        return outputs, [change(index, output) for index, output in enumerate(outputs)]
+
+    wrapped.defjvp(derivative, symbolic_zeros=True)
+    return lambda *arguments: list(wrapped(*map(jnp.asarray, arguments)))
