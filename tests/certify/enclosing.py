@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import mpmath
 import numpy as np
 
@@ -14,7 +15,6 @@ from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.walk import record
 from jaxadapt.measure.certify.routine import Routine
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.runtime.tracing import trace
 
 mp = mpmath.mp.clone()
 mp.prec = 2400  # a sum of any two floats is exact
@@ -26,7 +26,7 @@ UNDEFINED = (ZeroDivisionError, ValueError)
 def routine_of(fn, dim):
     with Precision.host().active(), np.errstate(all="ignore"):
         tape = Algebra(dim)
-        (cells,) = record(tape, trace(fn, np.zeros(dim)), [np.arange(dim)])
+        (cells,) = record(tape, jax.make_jaxpr(fn)(np.zeros(dim)), [np.arange(dim)])
         return Routine(tape, [cells])
 
 

@@ -179,7 +179,7 @@ class _Search:
         if self.climbed or time.monotonic() + self._climb_seconds() > self.deadline:
             return
         rows, _ = maximise(
-            Partial(Problem.error, problem),  # type: ignore[no-untyped-call]
+            Partial(Problem.error, problem),
             problem.pairs,
             seed=self.seed,
             starts=prover.pair(self.best)[None],

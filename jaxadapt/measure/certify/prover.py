@@ -1,5 +1,6 @@
 """A problem on a tape: enclosures of its error at points, and on boxes."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,6 @@ from jaxadapt.measure.certify.lowering.walk import record
 from jaxadapt.measure.certify.routine import Routine
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.tracing import trace
 
 DOMAIN_SLACK = 1e-9
 """Queries are proved to be in the domain up to this share of its scale, since an enclosure of a
@@ -49,7 +49,8 @@ class Prover:
 
         tape = Algebra(self.dim)
         row = np.where(self.free, np.cumsum(self.free) - 1, tape.constant(region.lower))
-        traced = trace(lambda pair: _outcomes(problem, *pair), region.point(region.lower))
+        # The problem holds snapshots of the user's functions, so this trace calls none of them.
+        traced = jax.make_jaxpr(partial(_outcomes, problem))(*region.point(region.lower))
         error, excess, answers = record(tape, traced, jax.tree.leaves(region.point(row)))
         everything = np.concatenate([error.ravel(), excess, answers])
         self.routine = Routine(tape, [error, np.append(excess, tape.zero), everything])

@@ -13,7 +13,6 @@ from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.rules import NoRuleError
 from jaxadapt.measure.certify.tape import Cells
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.tracing import Traced
 
 _CALLS = {
     "jit": "jaxpr",
@@ -25,16 +24,12 @@ _CALLS = {
 }
 
 
-def record(t: Algebra, traced: Traced, arguments: Sequence[Cells]) -> list[Cells]:
-    """Put a traced function on the tape, and return the cells of its results."""
-    captured = [_constant(t, value) for value in traced.captured]
-    return _inline(t, traced.program.jaxpr, [*captured, *map(np.asarray, arguments)])
-
-
-def _inline(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
+def record(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
+    """Put a jaxpr, open or closed, on the tape, and return the cells of its results."""
     jaxpr = getattr(program, "jaxpr", program)
     captured = [_constant(t, value) for value in getattr(program, "consts", ())]
-    cells = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*captured, *arguments], strict=True))
+    given = [*captured, *map(np.asarray, arguments)]
+    cells = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> Cells:
         return _constant(t, atom.val) if isinstance(atom, Literal) else cells[atom]
@@ -67,7 +62,7 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
     if all(0 in getattr(var.aval, "shape", ()) for var in eqn.outvars):
         return [np.empty(var.aval.shape, np.intp) for var in eqn.outvars]
     if name in _CALLS:
-        return _inline(t, params[_CALLS[name]], operands)
+        return record(t, params[_CALLS[name]], operands)
     if name in _CONTROL:
         return _CONTROL[name](t, eqn, operands)
 
@@ -118,7 +113,7 @@ def _scan(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     fixed, state = operands[: whole - carried], operands[whole - carried : whole]
     outputs = [np.empty(var.aval.shape, np.intp) for var in eqn.outvars[carried:]]
     for turn in range(length)[:: -1 if eqn.params["reverse"] else 1]:
-        results = _inline(t, body, [*fixed, *state, *(x[turn, ...] for x in operands[whole:])])
+        results = record(t, body, [*fixed, *state, *(x[turn, ...] for x in operands[whole:])])
         state = results[:carried]
         for stacked, result in zip(outputs, results[carried:], strict=True):
             stacked[turn] = result
@@ -129,11 +124,11 @@ def _while(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     test, body, tested = (eqn.params[key] for key in ("cond_jaxpr", "body_jaxpr", "cond_nconsts"))
     fixed = tested + eqn.params["body_nconsts"]
     state = operands[fixed:]
-    while not t.equals(more := _inline(t, test, [*operands[:tested], *state])[0], 0).all():
+    while not t.equals(more := record(t, test, [*operands[:tested], *state])[0], 0).all():
         t.charge()
         if not t.equals(more, 1).all():
             raise NoRuleError("a `while` loop whose length depends on the task or the input")
-        state = _inline(t, body, [*operands[tested:fixed], *state])
+        state = record(t, body, [*operands[tested:fixed], *state])
     return state
 
 
@@ -141,8 +136,8 @@ def _cond(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     (which, *arguments), branches = operands, eqn.params["branches"]
     for number, branch in enumerate(branches):
         if t.equals(which, number):
-            return _inline(t, branch, arguments)
-    results = [_inline(t, branch, arguments) for branch in branches]
+            return record(t, branch, arguments)
+    results = [record(t, branch, arguments) for branch in branches]
     return [t.choose(which, *cases) for cases in zip(*results, strict=True)]
 
 
@@ -150,7 +145,7 @@ def _composite(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     """An operation that JAX itself defines by simpler ones, such as `searchsorted`."""
     call = compiled(lambda *values: eqn.primitive.bind(*values, **eqn.params))
     examples = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
-    return _inline(t, call.trace(*examples).lojax.jaxpr, operands)  # type: ignore[attr-defined]
+    return record(t, call.trace(*examples).lojax.jaxpr, operands)  # type: ignore[attr-defined]
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond, "call_hi_primitive": _composite}
