@@ -30,7 +30,7 @@ def adaptivity(figure):
     left, middle, right = figure.subplots(1, 3)
     plots.task(RAMPS, 0.66, fixed, x=0.695, ax=left).set_title("Four fixed queries")
     plots.task(RAMPS, 0.66, agent, ax=middle).set_title("Four adaptive queries")
-    curve = ja.compare(RAMPS, queries=[2, 4, 6, 8, 10, 12, 14, 16], seconds=60)
+    curve = ja.compare(RAMPS, queries=[2, 4, 6, 8, 10, 12, 14, 16], seconds=240)
     plots.against_queries(curve, ax=right).set_title("The best learners, estimated")
 
 

@@ -28,7 +28,7 @@ def cubical_path(*, ax: Axes | None = None) -> Axes:
         cube = Rectangle(tuple(centre - side / 2), side, side, fill=False, color=ORANGE)
         cube.set(linestyle=dashes[level - 1], linewidth=1.8, label=f"$Q^{{({level})}}$")
         ax.add_patch(cube).set(clip_on=False, zorder=3)
-    ax.set(title="Cubical path: a bump on each nested cube", xlim=(0, 1), ylim=(0, 1))
+    ax.set(title="Cubical path: nested bumps", xlim=(0, 1), ylim=(0, 1))
     ax.set(xticks=np.linspace(0, 1, 5), yticks=np.linspace(0, 1, 5))
     legend(ax)
     return ax
