@@ -252,3 +252,27 @@ def test_programs_past_the_limits_are_refused():
 def test_bad_arguments_are_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         ja.certify(single(abs), SILENT, **{name: value})
+
+
+def test_sorting_does_not_change_what_an_earlier_comparison_means():
+    def excess(t, x):
+        pair = jnp.stack([t, x])
+        swapped, ordered = pair[1:] < pair[:1], jnp.sort(pair)
+        return (jnp.where(swapped, ordered[1:], ordered[:1]) - ordered[:1])[0]
+
+    result = ja.certify(ja.Family(excess, UNIT, UNIT), SILENT)
+    assert result.lower <= 1 <= result.upper <= 1 + 1e-3
+
+
+def test_opposite_infinities_inside_a_box_leave_no_value():
+    def guarded(x):
+        masked = jnp.where(abs(x - SPOT) < 1e-6, -jnp.inf, 0.0)
+        return jnp.where(jnp.isnan(masked - jnp.stack([masked, masked]).max()), 5.0, 0.0)
+
+    assert ja.certify(single(guarded), SILENT, seconds=2).upper >= 5
+
+
+def test_a_long_constant_table_can_be_sorted():
+    table = np.random.default_rng(0).random(10_000)
+    result = ja.certify(single(lambda x: jnp.sort(table)[750] * x), SILENT)
+    assert result.lower <= np.sort(table)[750] <= result.upper <= result.lower + 1e-4

@@ -135,6 +135,7 @@ class Tape:
 
     def _store(self, span: Interval) -> Cells:
         start, self._stored = self._stored, self._stored + span.lo.size
+        _require_within(0, self._stored)
         if self._stored > self._constants.shape[1]:
             self._constants = np.pad(self._constants, [(0, 0), (0, self._stored)])
         self._constants[:, start : self._stored] = span.lo.ravel(), span.hi.ravel()

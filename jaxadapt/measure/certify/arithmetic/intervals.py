@@ -92,7 +92,10 @@ class Interval:
         lo, hi = self.lo + other.lo, self.hi + other.hi
         raised = (lo - self.lo > other.lo) | (lo - other.lo > self.lo)
         lowered = (hi - self.hi < other.hi) | (hi - other.hi < self.hi)
-        return Interval(np.where(raised, down(lo), lo), np.where(lowered, up(hi), hi))
+        # Opposite infinities may meet inside, though not at the ends. Then there is no value.
+        clash = np.isnan(self.lo + other.hi) | np.isnan(self.hi + other.lo)
+        total = Interval(np.where(raised, down(lo), lo), np.where(lowered, up(hi), hi))
+        return total.only(~clash)
 
     def __sub__(self, other: "Interval | float") -> "Interval":
         return self + -_interval(other)

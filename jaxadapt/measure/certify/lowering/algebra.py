@@ -101,7 +101,7 @@ class Algebra(Tape):
         if np.all(a == b):  # as in `isnan`: false, provided that there is a value
             a, b = np.broadcast_arrays(a, b)[0], self.constant(-np.inf)
         result = self.elementwise(jumps.less, a, b)
-        self._tests[result.tobytes()] = a, b
+        self._tests[result.tobytes()] = np.array(a), np.array(b)  # callers may write to theirs
         return result
 
     def opposite(self, a: Cells) -> Cells:

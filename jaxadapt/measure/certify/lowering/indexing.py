@@ -86,6 +86,10 @@ def scatter(
 
 def sort(t: Algebra, *arrays: Cells, dimension: int, num_keys: int, **_: Any) -> list[Cells]:
     """Odd-even transposition, which is stable. Values alone need only `minimum` and `maximum`."""
+    keys = t.value(np.array(arrays[:num_keys]))
+    if (keys.lo == keys.hi).all():
+        order = np.lexsort(keys.lo[::-1], axis=dimension)
+        return [np.take_along_axis(array, order, dimension) for array in arrays]
     rows = np.moveaxis(np.array(arrays), dimension + 1, 1).copy()
     count = rows.shape[1]
     for turn in range(count):
