@@ -180,7 +180,7 @@ def test_a_pair_without_proof_only_starts_the_search(x):
         (ja.Lookalikes((1, 2), 0.25, HALF), ValueError, "half the gap"),
         (ja.Lookalikes((1, 2), BETWEEN, ja.Bound(0.500001, "proved", "")), ValueError, "half the"),
         (ja.Lookalikes((-1, 2), 0.0, HALF), ValueError, "two tasks and an input"),
-        (ja.Lookalikes((1, 2), 1.5, HALF), ValueError, "outside its space"),
+        (ja.Lookalikes((1, 2), 1.5, HALF), ValueError, "outside the box"),
         (ja.Lookalikes((1, 2, 3), BETWEEN, HALF), ValueError, "two tasks and an input"),
         (ja.Lookalikes((1, 2), BETWEEN, 0.5), TypeError, "a Bound"),
         (((1, 2), BETWEEN), TypeError, "Lookalikes"),

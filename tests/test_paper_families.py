@@ -92,7 +92,13 @@ def test_rounding_does_not_pile_up_over_forty_levels():
 def test_the_value_agent_errs_by_one_product(queries, folds, multipliers):
     family, eps = paper.PointedValue(queries, paper.Tent(52)), 4.0 ** -(folds + 1)
     agent = paper.value_agent(family, eps, multipliers=multipliers)
-    assert ja.worst_case(family, agent).lower == pytest.approx(eps, rel=1e-6)
+    assert 0.999 * eps <= ja.worst_case(family, agent).lower <= eps * (1 + 1e-9)
+    # It is attained where a hat and its height are both in the middle of the square's first piece.
+    middle = 0.5 ** (folds + 1)
+    task = {"s": np.full(queries - 2, middle), "address": 1.0}
+    x = F(family.hats.nodes[1]) + F(family.delta) * (1 - F(middle))
+    value = partial(exact.pointed_value, queries, family.delta, 52, task)
+    assert exact.run_agent(agent, lambda point: value(*point), [x])[1] - value(x) == eps
 
 
 def test_the_sizes_of_the_value_agents():

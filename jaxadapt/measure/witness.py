@@ -28,12 +28,14 @@ def confirm(problem: Problem, pair: Floats) -> Witness:
         else:
             prediction = predict_with(problem.predictor, context, x)
 
-    for step, (point, answer) in enumerate(zip(asked, context.y, strict=True), start=1):
-        where = f"on task {plain(task)}, query {step} of {len(asked)} is x = {plain(point)}"
-        if not problem.domain.contains(np.ravel(point)):
+    inside = problem.domain.contains(asked.reshape(len(asked), problem.domain.dim))
+    for step in np.flatnonzero(~inside | ~np.isfinite(context.y))[:1]:
+        where = (
+            f"on task {plain(task)}, query {step + 1} of {len(asked)} is x = {plain(asked[step])}"
+        )
+        if not inside[step]:
             raise MeasurementError(f"{where}, outside the domain, {problem.domain}")
-        if not math.isfinite(answer):
-            raise MeasurementError(f"{where}, where the family's value is {answer}")
+        raise MeasurementError(f"{where}, where the family's value is {context.y[step]}")
     witness = Witness(task, x, float(prediction), float(target))
     if not math.isfinite(witness.error):
         raise MeasurementError(

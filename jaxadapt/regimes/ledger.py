@@ -37,6 +37,9 @@ class Ledger:
 
     def consult_family(self, budget: Budget) -> None:
         """Enter the family's own lemmas and learners."""
+        self.enter(Findings(list(self.family.lemmas(*budget))), budget)
+        if all(r.learner and r.lower == r.upper for r in self.comparison(budget).values()):
+            return  # no other learner can add anything
         seen = {(e.name, e.learner.budget, e.learner.size) for e, _ in self.measured}
         entrants = []
         for name, learner in self.family.known_learners(*budget).items():
@@ -46,7 +49,7 @@ class Ledger:
                 and (name, learner.budget, learner.size) not in seen
             ):
                 entrants.append(Entrant(name, learner))
-        self.enter(Findings(list(self.family.lemmas(*budget)), entrants), budget)
+        self.enter(Findings(entrants=entrants), budget)
 
     def enter(self, findings: Findings, budget: Budget) -> None:
         for lemma in findings.lemmas:

@@ -66,7 +66,8 @@ class CubicalPath(Family):
                 f"the staircase: {queries} {'adaptive' if adaptive else 'fixed'} queries "
                 f"determine {levels} of {self.depth} levels"
             )
-            learner = None if adaptive else learners.covering_learner(self.cubes, levels)
+            build = learners.staircase_agent if adaptive else learners.covering_learner
+            learner = build(self.cubes, levels)
             yield Lemma(regime, "lower", Bound(lower, Strength.PROVED, reason))
             yield Lemma(regime, "upper", Bound(upper, Strength.PROVED, reason), learner)
 

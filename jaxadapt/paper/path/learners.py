@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxadapt.core.context import Context
-from jaxadapt.core.learners import Agent, InContext
+from jaxadapt.core.learners import Agent, InContext, Learner
 from jaxadapt.nets.gadgets import bump
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.signals import Signal, network, relu, total, weighted_sum
@@ -84,6 +84,14 @@ class _Transcript:
 
     def _bump(self, level: int, centre: Sequence[Signal], x: Sequence[Signal]) -> Signal:
         return bump(x, centre, 0.5**level, self.cubes.eta)
+
+
+def staircase_agent(cubes: Cubes, levels: int) -> Learner | None:
+    """The fewest adaptive queries that find `levels`; None if they are too many to build."""
+    if levels == 0:
+        return covering_learner(cubes, 0)
+    fits = cubes.children * levels <= MAX_NETWORKS
+    return descending_agent(cubes, levels, frugal=True) if fits else None
 
 
 def covering_learner(cubes: Cubes, levels: int) -> InContext | None:
