@@ -13,6 +13,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
 from jaxadapt.runtime.unbatched import LAPACK, unbatched
 
+_COSTLY = {"sin", "cos", "tan", "atan2", "exp", "log", "log1p", "pow", "tanh", "logistic", "erf"}
+
 
 class Program:
     """A jaxpr with no constants of its own. Equal programs share their compiled code."""
@@ -120,6 +122,8 @@ def _work(jaxpr: Jaxpr) -> int:
             (contracted, _), _ = eqn.params["dimension_numbers"]
             terms = math.prod(_shape(eqn.invars[0])[axis] for axis in contracted)
             written *= 1 + terms // 8  # a multiply-add in a matrix product is that much cheaper
+        elif eqn.primitive.name in _COSTLY:
+            written *= 16
         inner = sum(map(_work, jaxprs_in_params(eqn.params)))
         total += written + inner * eqn.params.get("length", 1)
     return total
