@@ -14,7 +14,6 @@ from numpy.typing import DTypeLike
 
 from jaxadapt.runtime.hosts import spans_hosts
 
-
 _callers_x64: ContextVar[bool | None] = ContextVar("callers_x64", default=None)
 
 

@@ -27,7 +27,7 @@ def progress(items: Iterable[Item], label: str, total: int | None = None) -> Ite
 
 
 def side_by_side(jobs: Sequence[Callable[[], Item]], label: str) -> list[Item]:
-    """The jobs' results, from a thread for each core. An error stops the rest at their next step."""
+    """The jobs' results, from a thread for each core. An error soon stops the other jobs."""
     abandoned = Event()
     pool = ThreadPoolExecutor(os.cpu_count(), initializer=_abandoned.set, initargs=(abandoned,))
     try:

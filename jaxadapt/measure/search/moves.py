@@ -29,8 +29,8 @@ def propose(
 
     def others() -> Floats:
         """Other rows, more often the better ones."""
-        ranks: np.ndarray = (rng.random((repeats, count)) ** 2 * count).astype(int)
-        return rows[ranks]
+        ranks = (rng.random((repeats, count)) ** 2 * count).astype(int)
+        return np.asarray(rows[ranks])
 
     def jitter(scale: Floats) -> Floats:
         return scale * width * rng.uniform(-1, 1, shape)
