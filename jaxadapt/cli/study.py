@@ -50,7 +50,7 @@ def replay(
 
 
 def _show(record: dict[str, Any]) -> None:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm
 
     from jaxadapt.study import Run
 

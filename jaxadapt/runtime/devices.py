@@ -50,6 +50,14 @@ def map_calls(
     return _threaded(function, shared, iter(calls), precision, threads)
 
 
+def tiles(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """`rows` in pieces of one size, so that they share compiled code. The last row fills up."""
+    return [
+        rows[np.minimum(np.arange(start, start + size), len(rows) - 1)]
+        for start in range(0, len(rows), size)
+    ]
+
+
 def runs_alone(shared: Any) -> bool:
     """Whether the traced functions in a pytree must not be called from two threads at once."""
     nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))

@@ -12,7 +12,7 @@ import optax
 
 from jaxadapt.core.region import Region
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.devices import map_calls
+from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 
 Objective = Callable[[Any], Any]
@@ -33,7 +33,7 @@ class Landscape:
     climb_batch: int
 
     def values(self, rows: Floats) -> Floats:
-        batches = ((batch,) for batch in _batches(rows, self.value_batch))
+        batches = ((batch,) for batch in tiles(rows, self.value_batch))
         results = map_calls(_values, self.objective, batches, self.precision)
         return np.concatenate(list(results), dtype=np.float64)[: len(rows)]
 
@@ -55,17 +55,11 @@ class Landscape:
         `rates` are the first steps, as shares of the region's width.
         """
         size, shared = self.climb_batch, (self.objective, self.region)
-        batches = zip(_batches(rows, size), _batches(rates, size), strict=True)
+        batches = zip(tiles(rows, size), tiles(rates, size), strict=True)
         calls = ((*batch, np.int32(steps)) for batch in batches)
         parts = zip(*map_calls(_climb, shared, calls, self.precision), strict=True)
         best, values = (np.concatenate(part, dtype=np.float64)[: len(rows)] for part in parts)
         return self.region.nearest(best), values
-
-
-def _batches(array: Floats, size: int) -> list[Floats]:
-    if missing := -len(array) % size:
-        array = np.concatenate([array, array[-1:].repeat(missing, axis=0)])
-    return np.split(array, len(array) // size)
 
 
 def _values(objective: Objective, rows: Any) -> Any:

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 
 from jaxadapt.measure.problem import Problem
-from jaxadapt.regimes.indistinguishable.oracle import tiles
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.devices import map_calls
+from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 
 _ROUNDS, _TRIES, _TILE = 48, 32, 128

@@ -13,9 +13,9 @@ from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.general.fitting import centre
 from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.indistinguishable.newton import linearised
-from jaxadapt.regimes.indistinguishable.oracle import tabulate, tiles
+from jaxadapt.regimes.indistinguishable.oracle import tabulate
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.devices import map_calls
+from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 
 _POOL = 256

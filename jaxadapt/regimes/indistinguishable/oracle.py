@@ -14,7 +14,7 @@ from jaxadapt.measure.results import MeasurementError, plain
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.measure.witness import confirm
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.devices import map_calls
+from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 
 _TASK_TILE, _INPUT_TILE = 64, 256
@@ -63,14 +63,6 @@ def report_fault(problem: Problem, tasks: Floats, x: Floats) -> NoReturn:
         f"a batched rollout gave NaN or left the domain on {plain(problem.tasks.point(tasks[0]))}, "
         "though a replay does not. The family or the learner is unstable under rounding there."
     )
-
-
-def tiles(rows: Floats, size: int) -> list[Floats]:
-    """`rows` in pieces of one size, so that they share compiled code. The last row fills up."""
-    return [
-        rows[np.minimum(np.arange(start, start + size), len(rows) - 1)]
-        for start in range(0, len(rows), size)
-    ]
 
 
 def _values(shared: Any, tasks: Any, inputs: Any) -> Any:

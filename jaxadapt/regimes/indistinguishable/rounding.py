@@ -1,11 +1,9 @@
 """When equal floats may be read as equal answers."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.precision import Precision
@@ -35,11 +33,4 @@ def saturates(problem: Problem) -> bool:
     with Precision.host().active():
         task_last = trace(lambda x, task: problem.dialogue.answer(task, x), x, task)
     _, after_task = task_last.program.split(len(jax.tree.leaves(task)))
-    return not _SATURATING.isdisjoint(_primitives(after_task.jaxpr))
-
-
-def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for inner in jaxprs_in_params(equation.params):
-            yield from _primitives(inner)
+    return not _SATURATING.isdisjoint(after_task.primitives)
