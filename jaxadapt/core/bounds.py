@@ -75,5 +75,3 @@ class Bracket:
 
     def __repr__(self) -> str:
         return f"[{self.lower_bound:lower}, {self.upper_bound:upper}]"
-
-    __str__ = __repr__

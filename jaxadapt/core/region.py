@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -125,6 +126,11 @@ class Region:
 
     def __repr__(self) -> str:
         return f"the box from {self.lower} to {self.upper}"
+
+
+def widths(region: Region) -> Any:
+    """How far each coordinate can move continuously."""
+    return jnp.where(region.integer, 0, region.upper - region.lower)
 
 
 def _in_float32(values: Any) -> Any:

@@ -17,7 +17,7 @@ from jaxadapt.core.returns import returned
 from jaxadapt.core.spaces import Integers, Space
 from jaxadapt.nets.stack import NetStack
 from jaxadapt.runtime.precision import Precision, under_transform
-from jaxadapt.runtime.tracing import run, trace
+from jaxadapt.runtime.tracing import Traced, run, trace
 
 
 @jax.tree_util.register_dataclass
@@ -43,9 +43,7 @@ class Dialogue:
             )
         if isinstance(domain, Integers) and isinstance(opening, np.ndarray) and (opening % 1).any():
             raise ValueError(f"the learner's query points must be whole numbers, got {opening}")
-        answer: Callable[[Any, Any], Any] = family.value
-        if not under_transform():
-            answer = trace(answer, example(family.tasks), example(domain))
+        answer = family.value if under_transform() else traced_family(family)
         next_point = _next_point(learner, domain) if isinstance(learner, Agent) else None
         return cls(answer, opening, next_point, budget, isinstance(domain, Integers))
 
@@ -83,6 +81,11 @@ def rollout(family: Family, learner: Learner, task: Any) -> Context:
     with Precision.host().active():
         context: Context = run(Dialogue.of(family, learner), task)[0]
     return context
+
+
+def traced_family(family: Family) -> Traced:
+    """A snapshot of its values, in the active precision."""
+    return trace(family.value, example(family.tasks), example(family.domain))
 
 
 def example(spaces: Any) -> Any:

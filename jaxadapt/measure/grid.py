@@ -48,6 +48,9 @@ class Grid:
         shifts = np.random.default_rng(seed).integers(2**64, size=region.dim, dtype=np.uint64)
         return cls(count, partial(_spread, region, count, shifts))
 
+    def all_rows(self) -> Floats:
+        return self.rows(0, self.count)
+
     def rows(self, start: int, stop: int) -> Floats:
         """The rows `start` to `stop`. The last one repeats past the end, which fills a tile."""
         indices = np.minimum(np.arange(start, stop), self.count - 1)

@@ -7,12 +7,11 @@ import numpy as np
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.region import Region
-from jaxadapt.core.rollout import example
+from jaxadapt.core.rollout import traced_family
 from jaxadapt.measure.grid import Grid
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.runtime.tracing import trace
 
 _PROBES = 2**14
 _MOST_NUMBERS = 2**22
@@ -30,7 +29,7 @@ class Sizes(NamedTuple):
     def of(cls, family: Family) -> "Sizes":
         host, pairs = Precision.host(), Region.of((family.tasks, family.domain))
         with host.active():
-            answer = trace(family.value, example(family.tasks), example(family.domain))
+            answer = traced_family(family)
         rows, cut = probes(pairs), Region.of(family.tasks).dim
         others = np.hstack([np.random.default_rng(0).permutation(rows[:, :cut]), rows[:, cut:]])
         values, other_values = (values_at(answer, pairs, part, host) for part in (rows, others))
@@ -41,7 +40,7 @@ class Sizes(NamedTuple):
 
 def probes(pairs: Region) -> Floats:
     count = min(_PROBES, _MOST_NUMBERS // max(pairs.dim, 1))
-    return Grid.spread(pairs, count).rows(0, count)
+    return Grid.spread(pairs, count).all_rows()
 
 
 def values_at(answer: Any, pairs: Region, rows: Floats, precision: Precision) -> np.ndarray:

@@ -47,9 +47,7 @@ class WorstCase(Bracket):
     """The tasks that `task_errors` belongs to, stacked."""
 
     def __repr__(self) -> str:
-        return f"worst-case error in {super().__str__()}\n  witness: {self.witness}"
-
-    __str__ = __repr__
+        return f"worst-case error in {super().__repr__()}\n  witness: {self.witness}"
 
 
 def plain(tree: Any) -> Any:

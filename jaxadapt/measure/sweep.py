@@ -68,7 +68,7 @@ def sweep(
     result = replace(result, exhaustive=task_grid.complete and input_grid.complete)
     if not per_task:
         return result
-    stacked = problem.tasks.point(task_grid.rows(0, task_grid.count))
+    stacked = problem.tasks.point(task_grid.all_rows())
     return replace(result, task_errors=task_errors, tasks=stacked)
 
 

@@ -39,7 +39,7 @@ class Setting:
     queries: int
     weights: int
 
-    def measured(self, *, seconds: float = 20.0, seed: int = 0) -> Scenario:
+    def measured(self, *, seconds: float, seed: int) -> Scenario:
         comparison = compare(self.family, self.queries, self.weights, seconds=seconds, seed=seed)
         return Scenario(self.name, self.family, comparison)
 

@@ -70,11 +70,14 @@ def _inclusion(
         return None
     reasons = []
     if small.startswith("IC") and large.startswith("A"):
-        # A constant query map costs a bias for each coordinate.
-        needed = (learner.as_agent().size or 0) if learner else dim * (small_budget.queries > 1)
-        if needed > large_weights:
+        if large.endswith("R") and _size_as_agent(learner, small_budget, dim) > large_weights:
             return None
         reasons.append("Proposition 4.1")
     if small.endswith("R") and large.endswith("G"):
         reasons.append("Remark 3.3")
     return " and ".join(reasons)
+
+
+def _size_as_agent(learner: Learner | None, budget: Budget, dim: int) -> int:
+    """A constant query map costs a bias for each coordinate."""
+    return (learner.as_agent().size or 0) if learner else dim * (budget.queries > 1)

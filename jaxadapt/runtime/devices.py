@@ -11,13 +11,13 @@ from operator import itemgetter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.programs import as_numpy
 from jaxadapt.runtime.unbatched import LAPACK
 
 _MAX_THREADS = 32
@@ -141,9 +141,7 @@ def _placed(tree: Any, sharding: NamedSharding) -> Any:
 
 def _checksum(tree: Any) -> int:
     total = 0
-    for leaf in jax.tree.leaves(tree):
-        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    for array in map(as_numpy, jax.tree.leaves(tree)):
         total = zlib.crc32(array.tobytes(), zlib.crc32(str(array.shape).encode(), total))
     return total
 

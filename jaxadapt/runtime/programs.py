@@ -167,8 +167,13 @@ def _equations(jaxpr: Jaxpr) -> Hashable:
     )
 
 
-def _digest(value: Any) -> Hashable:
+def as_numpy(value: Any) -> np.ndarray:
+    """An array's numbers; for a random key, its bits."""
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
-    array = np.asarray(value)
+    return np.asarray(value)
+
+
+def _digest(value: Any) -> Hashable:
+    array = as_numpy(value)
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -34,5 +34,3 @@ class Certificate(WorstCase):
     def __repr__(self) -> str:
         ending = f"stopped after {self.boxes:,} boxes: {_ADVICE[self.stopped]}"
         return f"{super().__repr__()}\n  {ending}"
-
-    __str__ = __repr__

@@ -70,7 +70,7 @@ def maximise(
 
     points = min(_SCATTER // thrift, max(_NUMBERS_IN_A_SCATTER // max(region.dim, 1), _STARTS))
     grid = Grid.spread(region, points, seed)
-    rows = grid.rows(0, grid.count)
+    rows = grid.all_rows()
     found = Maxima(rows, land.values(rows))
     if grid.complete or found.values.max() == np.inf:
         return Maxima.best(*found, survivors)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxadapt.core.region import Region
+from jaxadapt.core.region import Region, widths
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
@@ -69,7 +69,7 @@ def _values(objective: Objective, rows: Any) -> Any:
 
 def _climb(shared: tuple[Objective, Region], rows: Any, rates: Any, steps: Any) -> tuple[Any, Any]:
     objective, region = shared
-    width = jnp.where(region.integer, 0, region.upper - region.lower)
+    width = widths(region)
     adam = optax.scale_by_adam(b1=0.7, b2=0.9)
 
     def step(index: Any, state: Any) -> Any:

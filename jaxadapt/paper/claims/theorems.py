@@ -174,7 +174,7 @@ def _measured_below(comparison: Comparison, name: str, error: float) -> Check:
 def _two_tasks(family: Family, queries: int) -> Check:
     """The lower bound at work on one set of evenly spread queries."""
     domain, count = Region.of(family.domain), min(queries, 4096)
-    points = domain.point(Grid.spread(domain, count).rows(0, count)) if count else np.zeros(0)
+    points = domain.point(Grid.spread(domain, count).all_rows()) if count else np.zeros(0)
     pair = indistinguishable(family, InContext(points, lambda context, x: 0.0))
     found = f"{count} evenly spread queries confuse two tasks that force {pair.lower_bound}"
     return Check.guard(pair.lower >= 0.5, found)

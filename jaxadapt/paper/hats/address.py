@@ -81,7 +81,7 @@ class AddressSpike(Family):
             return abs(rollout(self, learner, {"s": s, "bit": 0}).x - self._address(s)).min()
 
         count = _TRIED_AGAINST_AN_AGENT
-        sample = Grid.spread(Region.of(self.tasks["s"]), count).rows(0, count)
+        sample = Grid.spread(Region.of(self.tasks["s"]), count).all_rows()
         misses = evaluate(jax.vmap(miss), sample)
         s = sample[misses.argmax()]
         return Lookalikes(_both_bits(s), self.address(s)) if misses.max() >= self.delta else None

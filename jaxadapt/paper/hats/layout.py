@@ -89,7 +89,7 @@ def checked_hard(hard: Callable[[Any], Any], dim: int) -> Callable[[Any], Any]:
         return returned("hard", hard, hard(u), ())
 
     if not isinstance(hard, HardFunction):
-        points = Grid.spread(Region.of(Box(0, np.ones(dim))), 1024).rows(0, 1024)
+        points = Grid.spread(Region.of(Box(0, np.ones(dim))), 1024).all_rows()
         values = evaluate(jax.vmap(scalar), points)
         if (outside := ~(abs(values - 0.5) <= 0.5 + 1e-12)).any():
             point, value = points[outside][0], values[outside][0]

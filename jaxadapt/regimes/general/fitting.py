@@ -10,8 +10,8 @@ from jax.lax import stop_gradient
 
 from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
-from jaxadapt.core.region import Region
-from jaxadapt.regimes.indistinguishable.newton import least_step, linearised, widths
+from jaxadapt.core.region import Region, widths
+from jaxadapt.regimes.indistinguishable.newton import least_step, linearised
 from jaxadapt.runtime.arguments import Floats
 
 _NEIGHBOURS = 7

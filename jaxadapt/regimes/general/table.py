@@ -50,7 +50,7 @@ class Table:
         tasks, all_tasks = _tasks(problem, seed)
         inputs = Grid.spread(problem.domain, _input_count(problem, len(tasks)), 2 * seed + 1)
         chosen = None if candidates is None else _candidates(problem, candidates, len(tasks), seed)
-        rows = inputs.rows(0, inputs.count)
+        rows = inputs.all_rows()
         answers = values = tabulate(problem, tasks, rows)
         if all_tasks and problem.domain.count is None:
             extra = peaks(problem, tasks, rows, values, seed)
@@ -134,7 +134,7 @@ def _tasks(problem: Problem, seed: int) -> tuple[Floats, bool]:
     region, count = problem.tasks, problem.tasks.count
     whole = count and count <= MAX_TASKS and count * _input_count(problem, count) <= _ENTRIES
     grid = Grid.spread(region, count if count and whole else _SAMPLE, 2 * seed)
-    rows = grid.rows(0, grid.count)
+    rows = grid.all_rows()
     if grid.complete:
         return rows, True
     # Corners mark the extremes, but many of them would agree by symmetry as no other tasks do.
@@ -157,7 +157,7 @@ def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Flo
             f"candidates must number at most {most:,} for a table of {tasks:,} tasks, "
             f"got {grid.count:,}"
         )
-    return grid.rows(0, grid.count)
+    return grid.all_rows()
 
 
 def distinct_columns(array: NDArray[Any]) -> Indices:

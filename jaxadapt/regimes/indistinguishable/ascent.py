@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxadapt.core.region import Region
+from jaxadapt.core.region import Region, widths
 from jaxadapt.measure.problem import Problem, checked_context
-from jaxadapt.regimes.indistinguishable.newton import least_step, linearised, widths
+from jaxadapt.regimes.indistinguishable.newton import least_step, linearised
 
 _NEWTON_STEPS = 5
 

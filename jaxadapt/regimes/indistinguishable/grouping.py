@@ -33,7 +33,7 @@ def widest_pairs(problem: Problem, seed: int) -> Grouped:
     fitting = min(_MOST_TASKS, _NUMBERS // max(problem.dialogue.budget, problem.tasks.dim, 1))
     count = fitting if (problem.tasks.count or np.inf) <= fitting else _SAMPLE
     grid = Grid.spread(problem.tasks, count, 2 * seed)
-    tasks = grid.rows(0, grid.count)
+    tasks = grid.all_rows()
     answers = contexts(problem, tasks).y  # equal answers lead to equal queries
 
     whole_domain = grid.complete and len(tasks) * (problem.domain.count or np.inf) <= (

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxadapt.core.region import Region
+from jaxadapt.core.region import Region, widths
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.precision import Precision
 
@@ -46,11 +46,6 @@ def linearised(
         return height, in_task * widths(tasks), in_x * widths(domain)
 
     return jax.vmap(at_point, (None, 0))
-
-
-def widths(region: Region) -> Any:
-    """How far each coordinate can move continuously."""
-    return jnp.where(region.integer, 0, region.upper - region.lower)
 
 
 def least_step(slopes: Any, free: Any, residual: Any) -> Any:

@@ -43,13 +43,11 @@ class TwoTasks(Bracket):
 
     def __repr__(self) -> str:
         return (
-            f"best error with these queries in {super().__str__()}\n"
+            f"best error with these queries in {super().__repr__()}\n"
             f"  tasks {brief(self.tasks[0])} and {brief(self.tasks[1])}\n"
             f"  at x = {brief(self.x)}: {self.values[0]:.6g} and {self.values[1]:.6g}\n"
             f"  {self.evidence}"
         )
-
-    __str__ = __repr__
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ import scipy.linalg
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.region import Region
-from jaxadapt.core.rollout import example
+from jaxadapt.core.rollout import traced_family
 from jaxadapt.measure.results import MeasurementError, plain
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.tracing import Traced, trace
+from jaxadapt.runtime.tracing import Traced
 
 _TELLING_TASKS, _TELLING_CANDIDATES, _SAMPLE_ENTRIES = 128, 512, 2**22
 # A query past a face of the domain keeps this share of its gradient, so that it can come back.
@@ -60,7 +60,7 @@ class ScaledFamily:
     def of(cls, family: Family, rng: np.random.Generator) -> "ScaledFamily":
         """Call it with float64 active. The range of the values is that of a sample."""
         tasks, domain = Region.of(family.tasks), Region.of(family.domain)
-        answer = trace(family.value, example(family.tasks), example(family.domain))
+        answer = traced_family(family)
         x, y = Units.spanning(domain.lower, domain.upper), Units.spanning(-1.0, 1.0)
         unscaled = cls(answer, tasks, domain, x, y)
 
