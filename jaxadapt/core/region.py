@@ -13,7 +13,10 @@ from jaxadapt.core.spaces import Integers
 from jaxadapt.runtime.arguments import Floats, finite_array
 from jaxadapt.runtime.precision import array_module, under_transform
 
+_ALL_DIGITS: Any = {"all": str}
 _ROUNDING_ULPS = 64
+_MOST_SLACK = 2.0**-12
+"""The share of its width by which rounding may carry a point past an end, however large that is."""
 
 
 @jax.tree_util.register_dataclass
@@ -101,15 +104,25 @@ class Region:
     def contains(self, rows: Any) -> Any:
         """Whether each row is in the region up to rounding. NaN is not."""
         xp = array_module()
-        scale = xp.maximum(abs(self.lower), abs(self.upper))
-        slack = xp.where(self.integer, 0, _ROUNDING_ULPS * xp.finfo(rows.dtype).eps * scale)
-        within = (rows >= self.lower - slack) & (rows <= self.upper + slack)
-        # JAX's default arrays are float32, so an end such as 0.1 often arrives rounded outwards.
-        for end in (self.lower, self.upper):
-            within |= (rows == _in_float32(end)) & xp.isfinite(rows) & ~self.integer
+        lower, upper = self.widened(_ROUNDING_ULPS * xp.finfo(rows.dtype).eps)
+        within = (rows >= lower) & (rows <= upper) & xp.isfinite(rows)
         if self.integer.any():
             within &= ~self.integer | (rows == rows.round())
         return within.all(axis=-1)
+
+    def widened(self, error: Any) -> tuple[Any, Any]:
+        """The ends that a point of the region may reach with this relative rounding error."""
+        xp, ends = array_module(), (self.lower, self.upper)
+        width, slack = self.upper - self.lower, error * xp.maximum(*map(abs, ends))
+        most = xp.where(self.integer, 0, xp.where(width > 0, _MOST_SLACK * width, xp.inf))
+
+        def reach(end: Any, outwards: int) -> Any:
+            # JAX's default arrays are float32, so an end such as 0.1 may arrive rounded outwards.
+            copied = outwards * (_in_float32(end) - end)
+            moved = xp.maximum(slack, xp.where(xp.isfinite(copied) & (copied <= most), copied, 0))
+            return end + outwards * xp.minimum(moved, most)
+
+        return reach(self.lower, -1), reach(self.upper, 1)
 
     def nearest(self, rows: Floats) -> Floats:
         """The closest points of the region."""
@@ -125,7 +138,10 @@ class Region:
         return spread
 
     def __repr__(self) -> str:
-        return f"the box from {self.lower} to {self.upper}"
+        lower, upper = (
+            np.array2string(end, formatter=_ALL_DIGITS) for end in (self.lower, self.upper)
+        )
+        return f"the box from {lower} to {upper}"
 
 
 def widths(region: Region) -> Any:

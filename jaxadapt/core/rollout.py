@@ -16,6 +16,7 @@ from jaxadapt.core.region import Region
 from jaxadapt.core.returns import returned
 from jaxadapt.core.spaces import Integers, Space
 from jaxadapt.nets.stack import NetStack
+from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision, under_transform
 from jaxadapt.runtime.tracing import Traced, run, trace
 
@@ -43,6 +44,8 @@ class Dialogue:
             )
         if isinstance(domain, Integers) and isinstance(opening, np.ndarray) and (opening % 1).any():
             raise ValueError(f"the learner's query points must be whole numbers, got {opening}")
+        if isinstance(opening, np.ndarray):
+            opening = _snapped(opening, Region.of(domain))
         answer = family.value if under_transform() else traced_family(family)
         next_point = _next_point(learner, domain) if isinstance(learner, Agent) else None
         return cls(answer, opening, next_point, budget, isinstance(domain, Integers))
@@ -96,6 +99,14 @@ def example(spaces: Any) -> Any:
 
 def example_context(domain: Space, budget: int) -> Context:
     return Context(np.broadcast_to(example(domain), (budget, *domain.shape)), np.zeros(budget))
+
+
+def _snapped(points: Floats, domain: Region) -> Floats:
+    """A point that rounding has carried past an end stands for that end."""
+    rows = points.reshape(len(points), domain.dim)
+    with jax.core.eval_context():
+        inside = domain.contains(rows)[:, None]
+    return np.where(inside, domain.nearest(rows), rows).reshape(points.shape)
 
 
 def _next_point(agent: Agent, domain: Space) -> Callable[[Context, Any], Any] | None:

@@ -3,21 +3,35 @@
 import numbers
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
+
+from jaxadapt.runtime.precision import under_transform
 
 Floats = NDArray[np.float64]
 
 
 def _unwrapped(value: Any) -> object:
-    return value.item() if getattr(value, "shape", None) == () else value
+    return value.item() if getattr(value, "shape", None) == () and not _is_key(value) else value
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def require_outside_transform(name: str) -> None:
+    if under_transform():
+        raise TypeError(f"{name} returns Python values; call it outside jit, vmap or grad")
 
 
 def whole_number(name: str, value: object, least: int = 0, most: int | None = None) -> int:
     """`value` as a Python int, or an error that names the argument."""
     scalar = _unwrapped(value)
     if isinstance(scalar, bool) or not isinstance(scalar, int):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
+        got = "a JAX key" if _is_key(value) else " ".join(repr(value).split())
+        raise TypeError(f"{name} must be a whole number, got {got}")
     if scalar < least or (most is not None and scalar > most):
         allowed = f"at least {least}" if most is None else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be {allowed}, got {scalar:,}")

@@ -1,28 +1,53 @@
-"""Running a float32 model in float64: its weights promoted exactly, its arithmetic widened."""
+"""One meaning for narrow floats: a program in float64 alone, which every engine then reads.
+
+A model with narrow weights has them promoted exactly, and its arithmetic on them widened. All other
+float32, such as a cast or the mean of booleans, rounds as it was written: each operation is done in
+float64 and followed by an explicit `reduce_precision`. A Python number that meets such a value has
+been rounded by JAX already, so only the rounded value compares with it as its author meant.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, set_current_trace, take_current_trace
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    Literal,
+    jaxprs_in_params,
+    set_current_trace,
+    take_current_trace,
+)
+
+from jaxadapt.runtime.calls import callee
 
 Dtypes = frozenset[np.dtype[Any]]
 
+FLOAT32_BITS = 8, 23
+"""Of the exponent and of the mantissa, as `reduce_precision` takes them."""
+
 # What these compute depends on the width of their floats, so they run as they were written.
 _AS_WRITTEN = ("bitcast_convert_type", "nextafter", "callback", "ffi_call", "pallas_call")
-# A derivative rule would still expect narrow floats, and a call would hide its constants.
-_CALLS = ("jit", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
-def narrow_dtypes(arrays: Sequence[Any]) -> Dtypes:
-    """The float types to widen in a function that captured `arrays`; none if none is narrow."""
-    dtypes = [dtype for array in arrays if _is_narrow(dtype := jax.typeof(array).dtype)]
-    # A 16-bit model does some of its work in float32.
-    return frozenset(filter(_is_narrow, [*dtypes, np.dtype(np.float32)] if dtypes else []))
+class Narrowing(NamedTuple):
+    """The float types of a function that are narrower than the active precision's."""
+
+    dtypes: Dtypes
+    weights: bool
+    """Whether it captured floats of such a type, which makes it a model to be widened."""
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, captured: Sequence[Any]) -> "Narrowing":
+        dtypes = {dtype for array in captured if _is_narrow(dtype := jax.typeof(array).dtype)}
+        single = np.dtype(np.float32)
+        # A 16-bit model does some of its work in float32.
+        in_use = _is_narrow(single) and (dtypes or single in _dtypes(jaxpr.eqns))
+        return cls(frozenset(dtypes | {single} if in_use else dtypes), bool(dtypes))
 
 
 def promoted(array: Any, narrow: Dtypes) -> Any:
@@ -68,48 +93,91 @@ class _Promoting(jax.core.Trace):
         return self.parent.process_primitive(primitive, operands, params)
 
 
-def widened(jaxpr: Any, narrow: Dtypes, *arguments: Any, inline: bool = True) -> list[Any]:
-    """Evaluate `jaxpr` with the active precision's floats wherever it has `narrow` ones."""
+def widened(jaxpr: Any, narrowing: Narrowing, *arguments: Any, inline: bool = True) -> list[Any]:
+    """Evaluate `jaxpr` with the active precision's floats wherever it has narrow ones."""
+    operands = [_Value(argument, rounded=False) for argument in arguments]
+    return [result.array for result in _evaluated(jaxpr, narrowing, operands, inline)]
+
+
+class _Value(NamedTuple):
+    array: Any
+    rounded: bool
+    """Whether it has only the bits of its type as written. Integers do."""
+
+
+def _evaluated(
+    jaxpr: Any, narrowing: Narrowing, arguments: list[_Value], inline: bool
+) -> list[_Value]:
     constants, body = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    values: dict[Any, Any] = {}
+    given = [*(_Value(constant, rounded=False) for constant in constants), *arguments]
+    values = dict(zip([*body.constvars, *body.invars], given, strict=True))
 
-    def read(atom: Any) -> Any:
-        value = atom.val if isinstance(atom, Literal) else values[atom]
-        return _cast(value, _promoted_dtype(atom.aval.dtype, narrow))
+    def read(atom: Any) -> _Value:
+        array, rounded = (atom.val, True) if isinstance(atom, Literal) else values[atom]
+        dtype = atom.aval.dtype
+        whole = not jnp.issubdtype(dtype, jnp.inexact)
+        return _Value(_cast(array, _promoted_dtype(dtype, narrowing.dtypes)), rounded or whole)
 
-    values.update(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
     for eqn in body.eqns:
-        name, operands = eqn.primitive.name, [read(atom) for atom in eqn.invars]
-        if name in _CALLS and (inline or name != "jit"):
-            callee = eqn.params.get("call_jaxpr", eqn.params.get("jaxpr"))
-            results = widened(callee, narrow, *operands, inline=inline)
+        operands = [read(atom) for atom in eqn.invars]
+        if (inner := _inlined(eqn, narrowing, inline)) is not None:
+            results = _evaluated(inner, narrowing, operands, inline)
         else:
-            params = eqn.params
-            if name.endswith(_AS_WRITTEN):
-                operands = list(map(_cast, operands, (atom.aval.dtype for atom in eqn.invars)))
-            else:
-                params = {key: _widened_setting(value, narrow) for key, value in params.items()}
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(params))
-            results = results if eqn.primitive.multiple_results else [results]
+            results = _applied(eqn, narrowing, operands)
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in body.outvars]
 
 
-def _widened_setting(value: Any, narrow: Dtypes) -> Any:
+def _inlined(eqn: Any, narrowing: Narrowing, inline: bool) -> Any:
+    """The body of a call whose derivative rule expects narrow floats, or that hides constants."""
+    if eqn.primitive.name == "jit":
+        return callee(eqn) if inline else None
+    params = list(eqn.params.values())
+    affected = narrowing.dtypes & _dtypes([eqn]) or any(True for _ in captured_constants(params))
+    return callee(eqn) if affected else None
+
+
+def _applied(eqn: Any, narrowing: Narrowing, operands: list[_Value]) -> list[_Value]:
+    primitive, params = eqn.primitive, eqn.params
+    arrays = [operand.array for operand in operands]
+    if primitive.name.endswith(_AS_WRITTEN):
+        arrays = list(map(_cast, arrays, (atom.aval.dtype for atom in eqn.invars)))
+    elif not primitive.name.startswith("custom_") or narrowing.dtypes & _dtypes([eqn]):
+        params = {key: _widened_setting(value, narrowing) for key, value in params.items()}
+    results = primitive.bind(*arrays, **primitive.get_bind_params(params))
+
+    rounds = not narrowing.weights or all(operand.rounded for operand in operands)
+    looped = primitive.name in ("scan", "while", "cond", "jit")  # its body has done the rounding
+
+    def value(result: Any, var: Any) -> _Value:
+        if rounds and not looped and var.aval.dtype == np.float32:
+            return _Value(jax.lax.reduce_precision(result, *FLOAT32_BITS), rounded=True)
+        return _Value(result, rounded=False)
+
+    return list(map(value, results if primitive.multiple_results else [results], eqn.outvars))
+
+
+def _widened_setting(value: Any, narrowing: Narrowing) -> Any:
     """A primitive's parameter: a dtype, the body of a loop or a branch, or something to keep."""
     if isinstance(value, np.dtype):
-        return _promoted_dtype(value, narrow)
+        return _promoted_dtype(value, narrowing.dtypes)
     if not _holds_jaxpr(value):
         return value
     if isinstance(value, tuple):
         make: Callable[[Sequence[Any]], Any] = getattr(value, "_make", tuple)
-        return make([_widened_setting(item, narrow) for item in value])
-    avals = [var.aval for var in getattr(value, "jaxpr", value).invars]
+        return make([_widened_setting(item, narrowing) for item in value])
     shapes = [
-        jax.ShapeDtypeStruct(aval.shape, _promoted_dtype(aval.dtype, narrow)) for aval in avals
+        jax.ShapeDtypeStruct(var.aval.shape, _promoted_dtype(var.aval.dtype, narrowing.dtypes))
+        for var in getattr(value, "jaxpr", value).invars
     ]
-    closed = jax.make_jaxpr(partial(widened, value, narrow, inline=False))(*shapes)
+    closed = jax.make_jaxpr(partial(widened, value, narrowing, inline=False))(*shapes)
     return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
+
+
+def _dtypes(eqns: Sequence[Any]) -> set[Any]:
+    """The types that these equations read and write, and those of every jaxpr inside them."""
+    found = {getattr(atom.aval, "dtype", None) for e in eqns for atom in (*e.invars, *e.outvars)}
+    return found.union(*(_dtypes(inner.eqns) for e in eqns for inner in jaxprs_in_params(e.params)))
 
 
 def _holds_jaxpr(value: Any) -> bool:

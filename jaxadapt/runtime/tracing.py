@@ -1,6 +1,10 @@
 """Snapshots of users' functions: the program as a cache key, what it captured as arguments."""
 
+import pickle
+import random
 import re
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,10 +16,10 @@ import numpy as np
 from jaxadapt.runtime.blame import blamed
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision, PrecisionError, caller_has_x64, under_transform
-from jaxadapt.runtime.programs import Program
+from jaxadapt.runtime.programs import Program, as_numpy
 from jaxadapt.runtime.promotion import (
+    Narrowing,
     captured_constants,
-    narrow_dtypes,
     promoted,
     promoting_operands,
     widened,
@@ -24,6 +28,11 @@ from jaxadapt.runtime.promotion import (
 # JAX caches the traces of jitted functions and loop bodies by identity, so it misses a weight that
 # changed since. A context value is part of every such key, and a new one defeats them all.
 _trace_epoch = jax.make_user_context()
+
+_confirmed: deque[int] = deque(maxlen=256)
+"""Hashes of the latest snapshots that came out twice, so that a warm call traces only once."""
+_TRACES_AFTER_A_DRAW = 24
+"""A coin that the function tosses may well fall the same way twice."""
 
 
 @jax.tree_util.register_dataclass
@@ -43,29 +52,65 @@ class Traced:
 def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     """Trace `function` afresh, in the active precision, on arguments shaped like `examples`.
 
-    If it captures narrower floats, as a float32 model does, they are promoted exactly and all its
-    arithmetic in their type is widened.
+    Narrower floats in it are rewritten as `promotion` describes. It is refused if it changes from
+    one trace to the next.
     """
     try:
-        traced, in_float32 = _traced_somehow(function, examples)
+        traced, in_float32 = _reproduced(function, examples)
     except Exception as error:
         if (retold := blamed(error)) is None:
             raise
         raise retold from None
 
     hidden = list(captured_constants(traced.program.jaxpr))  # by a jit inside the function
-    narrow = narrow_dtypes([*traced.captured, *hidden, *([np.float32(0)] if in_float32 else [])])
-    if not (narrow or hidden):
+    captured = [*traced.captured, *hidden, *([np.float32(0)] if in_float32 else [])]
+    narrowing = Narrowing.of(traced.program.jaxpr, captured)
+    if not (narrowing.dtypes or hidden):
         return traced
 
     def widen(captured: list[Any], arguments: Any) -> Any:
-        outputs = widened(traced.program.jaxpr, narrow, *captured, *jax.tree.leaves(arguments))
+        outputs = widened(traced.program.jaxpr, narrowing, *captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(traced.results, outputs)
 
     # What was captured goes in as arguments, or a scalar weight would become part of the program.
-    weights = [promoted(constant, narrow) for constant in traced.captured]
+    weights = [promoted(constant, narrowing.dtypes) for constant in traced.captured]
     wide = _traced(widen, (weights, examples))
     return replace(wide, captured=[*wide.captured, *weights])
+
+
+def _reproduced(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:
+    """A trace that a second one confirms. Tracing freezes a random draw, or a counter's value."""
+    before = _generator_states()
+    traced, in_float32 = _traced_somehow(function, examples)
+    drew, constants = _generator_states() != before, _checksums(traced)
+    if (key := hash((traced.program, *constants))) in _confirmed and not drew:
+        return traced, in_float32
+    for _ in range(_TRACES_AFTER_A_DRAW if drew else 1):
+        again, _ = _traced_somehow(function, examples)
+        if _checksums(again) != constants or not _same_text(traced.program, again.program):
+            raise ValueError(
+                "the family or the learner changes from one trace to the next, as it does when it "
+                "draws from numpy.random or reads a counter or the clock. It must be one fixed "
+                "function: draw outside it, or make the draw a part of the task."
+            )
+    _confirmed.append(key)
+    return traced, in_float32
+
+
+def _generator_states() -> tuple[Any, ...]:
+    state: Any = np.random.get_state(legacy=False)  # noqa: NPY002 (it is the user's generator)
+    return random.getstate(), pickle.dumps(state)
+
+
+def _checksums(traced: Traced) -> list[int]:
+    constants = [*traced.captured, *captured_constants(traced.program.jaxpr)]
+    return [zlib.crc32(as_numpy(constant).tobytes()) for constant in constants]
+
+
+def _same_text(one: Program, other: Program) -> bool:
+    """Programs that hold a callback never compare equal, and print alike but for its address."""
+    texts = (re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr)) for program in (one, other))
+    return one == other or len(set(texts)) == 1
 
 
 def _traced_somehow(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:

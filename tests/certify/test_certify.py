@@ -224,6 +224,8 @@ def test_an_answer_that_the_predictor_ignores_must_still_exist():
         (lambda x: jnp.abs(x + 1j), "complex"),
         (lambda x: x * jax.random.normal(jax.random.key(0)), "random"),
         (lambda x: jnp.stack([x, x]).at[0].apply(jnp.sin)[0], "`scatter`"),
+        (lambda x: jnp.stack([x, x]).at[0].apply(lambda v: 5.0)[0], "`scatter`"),
+        (lambda x: jnp.stack([x, x]).at[0].apply(lambda v: v)[0], "`scatter`"),
     ],
 )
 def test_what_has_no_rule_is_refused_by_name(fn, named):

@@ -114,11 +114,14 @@ def test_no_point_above_the_threshold_is_lost_by_cutting_and_dividing(seed):
     with Precision.host().active(), np.errstate(all="ignore"):
         prover = Prover(Problem.of(family, ja.InContext([], lambda context, x: 0.0)))
         boxes = Boxes.whole(prover.whole.lo, prover.whole.hi)
+        settled = 0.0
         for _ in range(12):
-            boxes = examine(prover, boxes, threshold, math.inf).boxes
+            boxes = (found := examine(prover, boxes, threshold, math.inf)).boxes
+            closed = boxes.upper[boxes.upper <= threshold].max(initial=0).item()
+            settled = max(settled, closed, threshold * found.cut)
             holds = ((boxes.lo[:, None] <= points) & (points <= boxes.hi[:, None])).all(axis=2)
             for error, holders in zip(errors, holds.T, strict=True):
-                assert error <= max(threshold, boxes.upper[holders].max(initial=0).item())
+                assert error <= max(settled, boxes.upper[holders].max(initial=0).item())
             boxes = boxes[holds.any(axis=1) & (boxes.upper > threshold)]
             if not len(boxes):
                 break

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from certify.enclosing import assert_encloses, enclose, mp, random_boxes, real, routine_of
@@ -21,6 +22,12 @@ KNOTS, HEIGHTS = np.array([-1.5, -0.3, 0.1, 1.0]), np.array([0.2, -1.0, 0.7, 0.1
 
 def trunc(x):
     return mp.floor(x) if x >= 0 else mp.ceil(x)
+
+
+def bits(x, count):
+    """`x` rounded to so many significant bits, with float32's least exponent."""
+    rounded = mp.mpf(mpmath.libmp.normalize(*x._mpf_, count, "n")) if x else x
+    return rounded if abs(rounded) >= 2.0**-126 else mp.zero
 
 
 def interp(x):
@@ -50,6 +57,14 @@ REAL = {
     "sigmoid": (lambda v: jax.nn.sigmoid(9 * v[0]), lambda v: 1 / (1 + exp(-9 * v[0]))),
     "softplus": (lambda v: jax.nn.softplus(v[0]), lambda v: log(1 + exp(v[0]))),
     "softmax": (jax.nn.softmax, lambda v: [1 / sum(exp(y - x) for y in v) for x in v]),
+    "log2": (lambda v: jnp.log2(v[0]), lambda v: log(v[0]) / log(2)),
+    "polyval": (lambda v: jnp.polyval(v[1:], v[0]), lambda v: v[1] * v[0] + v[2]),
+    "tanh slope": (lambda v: jax.grad(jnp.tanh)(v[0]), lambda v: real("sech")(v[0]) ** 2),
+    "float32": (
+        lambda v: lax.reduce_precision(v[0] * v[1], 8, 23),
+        lambda v: bits(v[0] * v[1], 24),
+    ),
+    "bfloat16": (lambda v: lax.reduce_precision(v[0], 8, 7) - v[0], lambda v: bits(v[0], 8) - v[0]),
     "fast wave": (lambda v: jnp.sin(1e9 * v[0]), lambda v: real("sin")(1e9 * v[0])),
     "sum": same(lambda v: v[0] + v[1] - v[2] + 0.1),
     "absorption": same(lambda v: (v[0] + 1e8) - 1e8),
@@ -119,6 +134,20 @@ REAL = {
         lambda v: ((0.5 * v[0] + 1) * v[1] + 1) * v[2] + 1,
     ),
 }
+if hasattr(lax, "sinpi"):  # primitives of later releases
+    REAL |= {
+        "half turns": (
+            lambda v: lax.sinpi(v[0]) + lax.cospi(v[1]) + lax.atanpi(v[2]),
+            lambda v: real("sinpi")(v[0]) + real("cospi")(v[1]) + real("atan")(v[2]) / mp.pi,
+        ),
+        "fused": (lambda v: lax.fma(*v) + lax.fmuladd(*v), lambda v: 2 * (v[0] * v[1] + v[2])),
+        "masked bits": (
+            lambda v: lax.bitcast_convert_type(
+                lax.bitcast_convert_type(v[0], jnp.int64) & -(2**48), jnp.float64
+            ),
+            lambda v: mp.mpf(mpmath.libmp.normalize(*v[0]._mpf_, 5, "d")) if v[0] else 0,
+        ),
+    }
 
 
 @pytest.mark.parametrize("name", REAL)
@@ -225,7 +254,10 @@ def test_every_rule_is_exercised(monkeypatch):
         routine_of(fn, 3)
     for fn in EXACT.values():
         routine_of(with_indices(fn), 6)
-    assert used == {*rules.RULES, *rules.INTEGER_RULES, *rules.BOOLEAN_RULES}
+    later = {"fma", "fmuladd", "polynomial", "one_minus_square", "log2", "truncate_mantissa"}
+    later |= {"sinpi", "cospi", "atanpi"}
+    unused = {*rules.RULES, *rules.INTEGER_RULES, *rules.BOOLEAN_RULES} - used
+    assert unused <= (set() if hasattr(lax, "sinpi") else later)
 
 
 @pytest.mark.parametrize("shift", [7e-9, -7e-9])

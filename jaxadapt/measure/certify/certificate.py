@@ -31,6 +31,11 @@ class Certificate(WorstCase):
     boxes: int
     """How many boxes were bounded."""
 
+    @property
+    def advice(self) -> str:
+        """Why it stopped, and what to try."""
+        return _ADVICE[self.stopped]
+
     def __repr__(self) -> str:
-        ending = f"stopped after {self.boxes:,} boxes: {_ADVICE[self.stopped]}"
+        ending = f"stopped after {self.boxes:,} boxes: {self.advice}"
         return f"{super().__repr__()}\n  {ending}"

@@ -12,13 +12,19 @@ from jaxadapt.core.learners import Learner
 from jaxadapt.measure.certify.arithmetic.intervals import down
 from jaxadapt.measure.certify.boxes import Boxes
 from jaxadapt.measure.certify.certificate import Certificate, Stop
+from jaxadapt.measure.certify.cross_check import cross_check
 from jaxadapt.measure.certify.examination import examine
 from jaxadapt.measure.certify.prover import Prover
 from jaxadapt.measure.certify.routine import OutOfTime
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.search import maximise
 from jaxadapt.measure.witness import confirm
-from jaxadapt.runtime.arguments import Floats, number_between, whole_number
+from jaxadapt.runtime.arguments import (
+    Floats,
+    number_between,
+    require_outside_transform,
+    whole_number,
+)
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
@@ -36,6 +42,8 @@ _FEW_DIMENSIONS = 4
 _MOST_LISTED = 2**13
 _REPLAYS = 4
 """How many doubtful points of a batch are replayed to see whether they are faults."""
+_CHECKED = 16
+"""At how many points besides the witness the enclosures are checked against execution."""
 
 
 @on_this_host()
@@ -53,6 +61,7 @@ def certify(
     >>> result.lower <= 0.25 <= result.upper <= 0.25 + 1e-9
     True
     """
+    require_outside_transform("certify")
     tol = number_between("tol", tol, 0, math.inf)
     deadline = time.monotonic() + number_between("seconds", seconds, 0, math.inf)
     seed = whole_number("seed", seed)
@@ -74,6 +83,7 @@ class _Search:
         self.open = Boxes.whole(whole.lo, whole.hi)
         self.lower, self.best = 0.0, whole.lo
         self.settled, self.examined, self.batches = 0.0, 0, 0
+        self.samples = whole.lo[None]
         self.started, self.climbed = time.monotonic(), False
 
     @property
@@ -82,7 +92,9 @@ class _Search:
         return max(float(down(self.lower + self.tol)), self.lower, self.settled)
 
     def run(self) -> Stop:
-        self._try(self._scattered(), deadline=math.inf)
+        scattered = self._scattered()
+        self._try(scattered, deadline=math.inf)
+        self.samples = self._nearest(scattered[:: -(-len(scattered) // _CHECKED)])
         self.deadline = max(self.deadline, time.monotonic() + _GRACE)
         try:
             self.open = self._examined(self._listed(self.open))
@@ -100,11 +112,13 @@ class _Search:
 
     def certificate(self, stopped: Stop) -> Certificate:
         upper = max(self.settled, self.open.upper.max(initial=0))
+        points = np.vstack([self.best, np.unique(self.samples, axis=0)])
+        witness, *_ = cross_check(self.problem, self.prover, points, upper)
         evidence = f"enclosures on {self.examined:,} boxes"
         return Certificate(
             Bound(self.lower, Strength.PROVED, "an enclosure of the error at the witness"),
             Bound(upper, Strength.PROVED, evidence) if upper < math.inf else UNBOUNDED,
-            confirm(self.problem, self.prover.pair(self.best)),
+            witness,
             stopped=stopped,
             boxes=self.examined,
         )
@@ -196,11 +210,16 @@ class _Search:
         shares[: count // 4] = shares[: count // 4].round()
         return whole.lo + shares * (whole.hi - whole.lo)
 
+    def _nearest(self, points: Floats) -> Floats:
+        """The nearest points of the region, with whole numbers where it has them."""
+        prover = self.prover
+        points = np.where(prover.integer, points.round(), points)
+        return points.clip(prover.whole.lo, prover.whole.hi)
+
     def _try(self, points: Floats, deadline: float) -> None:
         """Raise the lower end, or the error that explains a fault at one of these points."""
         prover = self.prover
-        points = np.where(prover.integer, points.round(), points)
-        points = points.clip(prover.whole.lo, prover.whole.hi)[: 8 * prover.batch(0)]
+        points = self._nearest(points)[: 8 * prover.batch(0)]
         least, doubtful = prover.at(points, deadline)
         for point in points[doubtful][:_REPLAYS]:
             confirm(self.problem, prover.pair(point))

@@ -1,5 +1,6 @@
 """A problem on a tape: enclosures of its error at points, and on boxes."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxadapt.measure.certify.arithmetic.symbols import Symbols
 from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.walk import record
 from jaxadapt.measure.certify.routine import Routine
+from jaxadapt.measure.certify.tape import TooLargeError
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.arguments import Floats
 
@@ -55,7 +57,7 @@ class Prover:
         everything = np.concatenate([error.ravel(), excess, answers])
         self.routine = Routine(tape, [error, np.append(excess, tape.zero), everything])
         if self.dim * self.routine.width > MOST_TERMS:
-            raise ValueError(
+            raise TooLargeError(
                 f"certify holds up to {MOST_TERMS:,} coefficients at once, and {self.dim:,} "
                 f"coordinates for {self.routine.width:,} values are more; use worst_case instead"
             )
@@ -76,6 +78,11 @@ class Prover:
         sound = finite & (excess.span.hi <= 0).all(axis=1)
         return np.where(sound, abs(error.span).lo[:, 0], 0), ~sound
 
+    def errors(self, points: Floats) -> Interval:
+        """Enclosures of the prediction minus the target, one for each point."""
+        outcome = self._run(Symbols(), Enclosure(Interval.point(points)), math.inf)
+        return outcome.error.span.map(np.ravel)
+
     def on(self, boxes: Interval, cases: Cases, deadline: float) -> tuple[Outcome, Symbols]:
         room = MOST_TERMS // len(boxes.lo)
         capacity = min(room // self.routine.width, int(room**0.5) // 2)
@@ -95,8 +102,9 @@ def _outcomes(problem: Problem, task: Any, x: Any) -> tuple[Any, Any, Any]:
     error = predict_with(problem.predictor, context, x) - problem.dialogue.answer(task, x)
     domain = problem.domain
     asked = asked.reshape(len(asked), domain.dim)
-    slack = DOMAIN_SLACK * np.maximum(abs(domain.lower), abs(domain.upper)) + 1e-100
-    excess = [asked - (domain.upper + slack), (domain.lower - slack) - asked]
+    with jax.core.eval_context():
+        lower, upper = domain.widened(DOMAIN_SLACK)
+    excess = [asked - (upper + 1e-100), (lower - 1e-100) - asked]
     if domain.integer.any():
         excess.append(abs(asked - jnp.round(asked)))
     return error, jnp.stack(excess).ravel(), context.y

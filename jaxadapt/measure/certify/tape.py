@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from jaxadapt.measure.certify.arithmetic.forms import Enclosure
-from jaxadapt.measure.certify.arithmetic.intervals import Indices, Interval, Mask, down, up
+from jaxadapt.measure.certify.arithmetic.intervals import (
+    SMALLEST,
+    Indices,
+    Interval,
+    Mask,
+    down,
+    up,
+)
 from jaxadapt.measure.certify.arithmetic.symbols import Symbols
 
 Cells = Any
@@ -22,9 +29,13 @@ MOST_STEPS = 20_000
 MOST_CELLS = 2**23
 
 
+class TooLargeError(ValueError):
+    """The program is past one of `certify`'s limits."""
+
+
 def _require_within(steps: int, cells: int = 0) -> None:
     if steps > MOST_STEPS or cells > MOST_CELLS:
-        raise ValueError(
+        raise TooLargeError(
             f"certify unrolls the family and the learner, and takes up to {MOST_STEPS:,} "
             f"operations on {MOST_CELLS:,} values in all; use worst_case instead"
         )
@@ -78,6 +89,8 @@ class Tape:
         span = Interval.point(exact)
         if exact.dtype.kind in "iu":
             span = span.where(span.magnitude < 2.0**53, Interval(down(span.lo), up(span.hi)))
+        elif (subnormal := (abs(exact) < SMALLEST) & (exact != 0)).any():  # XLA reads these as 0
+            span = span.hull(Interval.point(0.0)).where(subnormal, span)
         cells = self._store(span)
         return self._known.setdefault(key, cells) if exact.size == 1 else cells
 

@@ -117,10 +117,15 @@ def power(symbols: Symbols, base: Enclosure, exponent: Enclosure) -> Enclosure:
     return Enclosure(span, form)
 
 
-def divide(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
+def divide(symbols: Symbols, a: Enclosure, b: Enclosure, by_constant: bool) -> Enclosure:
     b = b.narrowed()
     linear = multiply(symbols, a, _RECIPROCAL(symbols, b)).linear if a.linear or b.linear else None
-    return Enclosure(a.span / b.span, linear)
+    span = a.span / b.span
+    if by_constant:
+        # XLA multiplies by the reciprocal, so 49 / 49 runs as less than 1. The span holds both.
+        products = a.span.map(lambda end: end * (1 / b.span.lo))
+        span = span.hull(products).hull(Interval(products.hi, products.lo))
+    return Enclosure(span, linear)
 
 
 def _root(x: Interval) -> Interval:
@@ -137,6 +142,7 @@ def _rounded(value: float) -> Interval:
     return Interval.point(value) * Interval(np.array(1 - 2.0**-50), np.array(1 + 2.0**-50))
 
 
+PI = _rounded(np.pi)
 _RECIPROCAL = Curve(lambda x: _ONE / x, lambda _, y: y.square() * y * 2)
 EXP = Curve(_monotone(np.exp, least=0), lambda _, y: y)
 LOG = Curve(

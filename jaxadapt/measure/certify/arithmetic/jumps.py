@@ -34,6 +34,36 @@ def staircase(
     return _step(symbols, z.span.map(function), z, reach)
 
 
+def reduce_precision(
+    symbols: Symbols,
+    z: Enclosure,
+    exponent_bits: int,
+    mantissa_bits: int,
+    rounding: Callable[[Floats], Floats],
+) -> Enclosure:
+    """Round to a narrower format, which has no subnormals, by `np.rint` or `np.trunc`."""
+    largest = 2 ** (exponent_bits - 1)  # its sizes run from 2^(2 - largest) to below 2^largest
+
+    def unit(x: Floats) -> Any:
+        return np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1 - mantissa_bits, -1074))
+
+    def rounded(x: Floats) -> Any:
+        x = rounding(x / unit(x)) * unit(x)
+        x = np.where(abs(x) < np.ldexp(1.0, 2 - largest), 0, x)
+        return np.where(abs(x) >= np.ldexp(1.0, largest), x * np.inf, x)
+
+    z = z.narrowed()
+    span = z.span.map(rounded)
+    if not z.linear:
+        return Enclosure(span)
+    error = unit(z.span.magnitude) / (2 if rounding is np.rint else 1)
+    radius = np.where(
+        span.magnitude < np.inf, np.maximum(error, np.ldexp(1.0, 2 - largest)), np.inf
+    )
+    moved = Enclosure(span, symbols.widen(z.linear, radius, z.linear))
+    return Enclosure(span).where(span.lo == span.hi, moved)
+
+
 def _step(symbols: Symbols, span: Interval, z: Enclosure, reach: tuple[float, float]) -> Enclosure:
     return symbols.opaque(symbols.cases.decide(span, z.form, reach) if symbols.cases else span, z)
 

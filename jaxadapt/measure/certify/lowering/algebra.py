@@ -1,5 +1,6 @@
 """Arithmetic on arrays of cells, in terms of the few operations that enclosures have."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,32 +14,34 @@ from jaxadapt.measure.certify.tape import Cells, Tape
 Combine = Callable[[Any, Any], Any]
 
 
-def _sum(_: Any, a: Enclosure, b: Enclosure) -> Enclosure:
+def total(_: Any, a: Enclosure, b: Enclosure) -> Enclosure:
     return a + b
 
 
-def _negative(_: Any, a: Enclosure) -> Enclosure:
+def negative(_: Any, a: Enclosure) -> Enclosure:
     return -a
 
 
 class Algebra(Tape):
-    """A tape that records formulas. Nothing here rounds or approximates."""
+    """A tape that records formulas. Nothing here approximates."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__(inputs)
         self.zero, self.one = self.constant(0.0), self.constant(1.0)
         self._tests: dict[bytes, tuple[Cells, Cells]] = {}
         """For a comparison's cells, the operands `(a, b)` such that true means `a <= b`."""
+        self._rounded: dict[tuple[int, int], set[int]] = defaultdict(set)
+        """For each float format, the cells that it is known to hold exactly."""
 
     def add(self, a: Cells, b: Cells) -> Cells:
         if self.equals(b, 0).all():
             return np.broadcast_arrays(a, b)[0]
         if self.equals(a, 0).all():
             return np.broadcast_arrays(a, b)[1]
-        return self.elementwise(_sum, a, b)
+        return self.elementwise(total, a, b)
 
     def negate(self, a: Cells) -> Cells:
-        return self.elementwise(_negative, a)
+        return self.elementwise(negative, a)
 
     def subtract(self, a: Cells, b: Cells) -> Cells:
         return self.add(a, self.negate(b))
@@ -55,7 +58,7 @@ class Algebra(Tape):
         reciprocal = Interval.point(1.0) / self.value(b)
         if (reciprocal.lo == reciprocal.hi).all():
             return self.times(a, reciprocal)
-        return self.elementwise(curves.divide, a, b)
+        return self.elementwise(curves.divide, a, b, settings=(bool((b < 0).all()),))
 
     def whole_power(self, a: Cells, exponent: int) -> Cells:
         if exponent < 0:
@@ -80,6 +83,13 @@ class Algebra(Tape):
 
     def curve(self, name: str, a: Cells) -> Cells:
         return self.elementwise(curves.CURVES[name], a)
+
+    def rounded(self, a: Cells, exponent_bits: int, mantissa_bits: int) -> Cells:
+        bits = min(exponent_bits, 11), min(mantissa_bits, 52)
+        if not self._rounded[bits].issuperset(a.ravel().tolist()):
+            a = self.elementwise(jumps.reduce_precision, a, settings=(*bits, np.rint))
+            self._rounded[bits].update(a.ravel().tolist())
+        return a
 
     def absolute(self, a: Cells) -> Cells:
         return self.elementwise(kinks.absolute, a)

@@ -56,7 +56,7 @@ def _scatter(combine: Rule) -> Rule:
 
 
 def _set(t: Algebra, *operands: Cells, update_jaxpr: Any, **params: Any) -> Cells:
-    if update_jaxpr is not None and update_jaxpr.eqns:
+    if update_jaxpr is not None and update_jaxpr.outvars[0] is not update_jaxpr.invars[1]:
         raise NoRuleError("`scatter` with a function to apply")
     return indexing.scatter(t, lambda _, new: new, *operands, **params)
 
@@ -73,6 +73,22 @@ def _round(t: Algebra, a: Cells, *, rounding_method: Any) -> Cells:
 
 def _hyperbolic(t: Algebra, a: Cells, combine: Rule) -> Cells:
     return t.times(combine(t, t.curve("exp", a), t.curve("exp", t.negate(a))), 0.5)
+
+
+def _polynomial(t: Algebra, x: Cells, *coefficients: Cells) -> Cells:
+    """Horner's rule. The constant coefficient comes first."""
+    x, *lower, total = np.broadcast_arrays(x, *coefficients)
+    for coefficient in reversed(lower):
+        total = t.add(t.multiply(total, x), coefficient)
+    return total
+
+
+def _of_half_turns(name: str) -> Rule:
+    return _plain(lambda t, a: t.curve(name, t.times(a, curves.PI)))
+
+
+def _reduce_precision(t: Algebra, a: Cells, *, exponent_bits: int, mantissa_bits: int) -> Cells:
+    return t.rounded(a, exponent_bits, mantissa_bits)
 
 
 def _top(t: Algebra, a: Cells, *, k: int, axis: int = -1, **_: Any) -> list[Cells]:
@@ -126,10 +142,17 @@ RULES: dict[str, Rule] = {
     "rem": _plain(lambda t, a, b: t.subtract(a, t.multiply(b, truncate(t, t.divide(a, b))))),
     "dot_general": indexing.dot,
     "square": _plain(lambda t, a: t.multiply(a, a)),
+    "one_minus_square": _plain(lambda t, a: t.subtract(t.one, t.multiply(a, a))),
+    **dict.fromkeys(["fma", "fmuladd"], _plain(lambda t, a, b, c: t.add(t.multiply(a, b), c))),
+    "polynomial": _plain(_polynomial),
     "integer_pow": lambda t, a, *, y: t.whole_power(a, y),
     "pow": _plain(Algebra.power),
     "rsqrt": _plain(lambda t, a: t.divide(t.one, t.curve("sqrt", a))),
     "exp2": _plain(lambda t, a: t.power(t.constant(2.0), a)),
+    "log2": _plain(lambda t, a: t.divide(t.curve("log", a), t.curve("log", t.constant(2.0)))),
+    "sinpi": _of_half_turns("sin"),
+    "cospi": _of_half_turns("cos"),
+    "atanpi": _plain(lambda t, a: t.divide(t.curve("atan", a), t.constant(curves.PI))),
     "erfc": _plain(lambda t, a: t.subtract(t.one, t.curve("erf", a))),
     "tan": _plain(lambda t, a: t.divide(t.curve("sin", a), t.curve("cos", a))),
     "sinh": _plain(partial(_hyperbolic, combine=Algebra.subtract)),
@@ -142,6 +165,10 @@ RULES: dict[str, Rule] = {
     "floor": _staircase(np.floor, 0, 1),
     "ceil": _staircase(np.ceil, 1, 0),
     "round": _round,
+    "reduce_precision": _reduce_precision,
+    "truncate_mantissa": lambda t, a, *, bits: t.elementwise(
+        jumps.reduce_precision, a, settings=(11, bits, np.trunc)
+    ),
     **dict.fromkeys(["lt", "lt_to"], _plain(Algebra.less)),
     **dict.fromkeys(["le", "le_to"], _plain(Algebra.at_most)),
     "eq": _plain(Algebra.equal),

@@ -5,23 +5,18 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
 
 from jaxadapt.measure.certify.arithmetic import jumps
 from jaxadapt.measure.certify.lowering import rules
 from jaxadapt.measure.certify.lowering.algebra import Algebra
 from jaxadapt.measure.certify.lowering.rules import NoRuleError
 from jaxadapt.measure.certify.tape import Cells
-from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.calls import callee
 
-_CALLS = {
-    "jit": "jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+_TRUNCATE_MANTISSA = Primitive("truncate_mantissa")
+_MASKS = {-(2**cleared): 52 - cleared for cleared in range(53)}
+_MASKED_TYPES = ["float64", "int64", "float64"]
 
 
 def record(t: Algebra, program: Any, arguments: Sequence[Cells]) -> list[Cells]:
@@ -49,11 +44,33 @@ def _needed(jaxpr: Any) -> list[Any]:
     """The equations that the results depend on. The rest, such as printing, need no rule."""
     wanted = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
     needed = []
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
     for eqn in reversed(jaxpr.eqns):
         if not wanted.isdisjoint(eqn.outvars):
+            eqn = _as_truncation(eqn, makers) or eqn
             needed.append(eqn)
             wanted.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
     return needed[::-1]
+
+
+def _as_truncation(eqn: Any, makers: dict[Any, Any]) -> Any:
+    """One equation for the three that mask a float64's low bits, as JAX's `erf` gradient does."""
+
+    def made_by(name: str, atom: Any) -> Any:
+        maker = None if isinstance(atom, Literal) else makers.get(atom)
+        return maker if maker and maker.primitive.name == name else None
+
+    cast = "bitcast_convert_type"
+    masking = eqn.primitive.name == cast and made_by("and", eqn.invars[0])
+    if not (masking and (opening := made_by(cast, masking.invars[0]))):
+        return None
+    source, mask = opening.invars[0], masking.invars[1]
+    avals = source.aval, mask.aval, eqn.outvars[0].aval
+    if not isinstance(mask, Literal) or [a.dtype.name for a in avals] != _MASKED_TYPES:
+        return None
+    if (kept := _MASKS.get(int(mask.val))) is None:
+        return None
+    return eqn.replace(primitive=_TRUNCATE_MANTISSA, invars=[source], params={"bits": kept})
 
 
 def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
@@ -61,8 +78,8 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
     t.charge()
     if all(0 in getattr(var.aval, "shape", ()) for var in eqn.outvars):
         return [np.empty(var.aval.shape, np.intp) for var in eqn.outvars]
-    if name in _CALLS:
-        return record(t, params[_CALLS[name]], operands)
+    if (body := callee(eqn)) is not None:
+        return record(t, body, operands)
     if name in _CONTROL:
         return _CONTROL[name](t, eqn, operands)
 
@@ -86,8 +103,8 @@ def _equation(t: Algebra, eqn: Any, operands: list[Cells]) -> Sequence[Cells]:
 
 
 def _kind(dtype: Any, narrow: bool) -> str:
-    """Floats of under 32 bits can be stored, but rounding to them is too coarse to call real."""
-    if jnp.issubdtype(dtype, jnp.floating) and (narrow or dtype.itemsize >= 4):
+    """Narrow floats can be stored. Tracing has made float32's rounding explicit, and no other."""
+    if jnp.issubdtype(dtype, jnp.floating) and (narrow or dtype == np.float64):
         return "float"
     if getattr(dtype, "kind", "") in ("b", "i", "u"):
         return "boolean" if dtype.kind == "b" else "integer"
@@ -141,11 +158,4 @@ def _cond(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
     return [t.choose(which, *cases) for cases in zip(*results, strict=True)]
 
 
-def _composite(t: Algebra, eqn: Any, operands: list[Cells]) -> list[Cells]:
-    """An operation that JAX itself defines by simpler ones, such as `searchsorted`."""
-    call = compiled(lambda *values: eqn.primitive.bind(*values, **eqn.params))
-    examples = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
-    return record(t, call.trace(*examples).lojax.jaxpr, operands)  # type: ignore[attr-defined]
-
-
-_CONTROL = {"scan": _scan, "while": _while, "cond": _cond, "call_hi_primitive": _composite}
+_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}
