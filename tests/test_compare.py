@@ -1,13 +1,15 @@
 """How `compare` turns evidence into brackets and relations."""
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
 from jaxadapt.regimes.comparison import Contradiction
 from jaxadapt.regimes.evidence import Budget
-from jaxadapt.regimes.findings import Findings
+from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.ledger import Ledger
 
 UNIT = ja.Box(0, 1)
@@ -16,7 +18,6 @@ UNIT = ja.Box(0, 1)
 def told(*facts, dim=1, at=(4, 10), asked=(4, 10)):
     """The comparison that follows from `(regime, end, value, strength)` facts alone."""
     ledger = Ledger(ja.Family(lambda t, x: t, UNIT, ja.Box([0] * dim, 1)), seed=0)
-    ledger.scale = 1.0
     lemmas = [ja.Lemma(regime, end, ja.Bound(*bound, "given")) for regime, end, *bound in facts]
     ledger.enter(Findings(lemmas), Budget(*at))
     return ledger.comparison(Budget(*asked))
@@ -61,7 +62,12 @@ def test_bounds_flow_between_budgets(asked, expected):
         ((0.5, 0.5, "proved"), (0.5, 0.5, "proved"), ("=", "proved")),
         ((0.5, 0.5, "numerical"), (0.5 - 1e-14, 0.5 - 1e-14, "proved"), ("=", "numerical")),
         ((0.5, 0.5, "proved"), (0.4999, 0.4999, "proved"), ("<", "proved")),
-        ((0.5, 0.5, "estimated"), (0.4999, 0.4999, "estimated"), ("=", "estimated")),
+        ((0.5, 0.5, "estimated"), (0.4999, 0.4999, "estimated"), ("?", "estimated")),
+        ((0.5, 0.5, "estimated"), (0.5, 0.5, "estimated"), ("=", "estimated")),
+        ((0, 2**-45, "proved"), (0, 0, "proved"), ("?", "estimated")),
+        ((2**-45, 2**-45, "proved"), (0, 0, "proved"), ("<", "proved")),
+        ((2**-45, 2**-45, "numerical"), (0, 0, "numerical"), ("?", "estimated")),
+        ((0.5, 0.5 + 2**-50, "proved"), (0.5, 0.5, "proved"), ("=", "numerical")),
     ],
 )
 def test_relations_follow_from_the_ends(fixed, adaptive, expected):
@@ -134,6 +140,100 @@ def test_a_shared_offset_does_not_hide_a_gap():
     family = ja.Family(lambda k, x: 1e12 * (x == 0) + (x >= k), ja.Integers(8), ja.Integers(8))
     comparison = ja.compare(family, queries=3)
     assert (comparison.relation("IC_G", "A_G").symbol, comparison["IC_G"].lower) == ("<", 0.5)
+
+
+def steps(fn, inputs=8):
+    """A step in one of 8 places takes 3 adaptive queries, or 7 fixed ones."""
+    tasks = {"t": ja.Integers(8), "b": ja.Integers(2)}
+    return ja.Family(lambda k, x: fn(k["b"], x, 1.0 * (x >= k["t"])), tasks, ja.Integers(inputs))
+
+
+def test_large_values_elsewhere_do_not_hide_a_gap():
+    comparison = ja.compare(steps(lambda b, x, step: b * 2.0**x + step, inputs=41), queries=3)
+    assert str(comparison.relation("IC_G", "A_G")) == "< (numerical)"
+    assert ends(comparison) == {"IC_G": (0.5, 0.5), "A_G": (0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("fn", "fixed"),
+    [
+        (lambda b, x, step: 1e15 + step, 0.5),
+        (lambda b, x, step: 1e17 + step, 0.5),
+        (lambda b, x, step: (b + 1) * 2.0**60 + step, 0.5),
+        (lambda b, x, step: 1 + 2.0**-44 * step, 2.0**-45),
+        (lambda b, x, step: 5e-324 * 8 * step, 5e-324 * 4),
+    ],
+    ids=["coarse", "absorbed", "absorbed beside a gap", "tiny", "subnormal"],
+)
+def test_a_gap_that_floats_blur_is_no_equality(fn, fixed):
+    comparison = ja.compare(steps(fn), queries=3, seconds=2)
+    assert comparison.relation("IC_G", "A_G").symbol in "<?"
+    assert comparison["IC_G"].lower <= fixed <= comparison["IC_G"].upper
+    assert comparison["A_G"].lower == 0
+
+
+def test_an_open_relation_says_how_far_the_regimes_can_differ():
+    comparison = told(("IC_G", "upper", 0.75, "proved"), ("A_G", "lower", 0.5, "proved"))
+    assert "IC_G ? A_G (they can still differ by up to 0.25)" in str(comparison)
+
+
+def test_identifying_a_task_bounds_nothing_where_it_has_no_value():
+    with pytest.raises(ja.MeasurementError, match=r"at x = 0\.0"):
+        ja.compare(ja.Family(lambda t, x: t / x, ja.Integers(4), ja.Box(-1, 1)), queries=1)
+    between_floats = ja.Family(lambda t, x: t / (x * x - 0.3), ja.Integers(4), UNIT)
+    regime = ja.compare(between_floats, queries=1, seconds=2)["IC_G"]
+    assert regime.at_least("numerical").upper == np.inf
+    assert "not proved finite" in regime.upper_bound.evidence
+
+
+@pytest.mark.parametrize(
+    ("fn", "seconds", "why"),
+    [
+        (lambda x: jax.lax.lgamma(x + 1), 60, "no rule for `lgamma`"),
+        (lambda x: jax.lax.fori_loop(0, 30_000, lambda _, s: s / 2, x), 60, "20,000 operations"),
+        (jnp.sin, 0, "no time was left"),
+    ],
+)
+def test_a_proof_that_was_not_obtained_says_why(fn, seconds, why):
+    ledger, budget = Ledger(ja.Family(lambda _, x: fn(x), (), UNIT), seed=0), Budget(0, None)
+    entrant = Entrant("mine", ja.InContext([], lambda context, x: 0.0))
+    ledger.enter(Findings(entrants=[entrant]), budget)
+    ledger.prove(*ledger.unproved([budget])[0], seconds)
+    comparison = ledger.comparison(budget)
+    assert why in comparison["IC_G"].upper_bound.evidence
+    assert why in str(comparison).partition("not proved for mine: ")[2]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda family: ja.certify(family, ja.InContext([], lambda context, x: 0.0)),
+        lambda family: ja.compare(family, 1),
+        lambda family: ja.train(family, queries=1, weights=9),
+        lambda family: paper.verify(),
+    ],
+)
+def test_a_measurement_under_jit_is_refused_in_one_line(call):
+    with pytest.raises(TypeError, match="call it outside jit"):
+        jax.jit(lambda: call(ja.gallery.ramps()))()
+
+
+@pytest.mark.parametrize("key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_is_no_seed(key):
+    with pytest.raises(TypeError, match=r"^seed must be a whole number, got [^\n]*$"):
+        ja.compare(paper.SingleTask(), 1, seed=key(0))
+
+
+def test_a_constant_table_hides_nothing():
+    for byte in ("00", "ff"):
+        table = paper.RandomTable.from_hex(byte * 17)
+        family = paper.AddressSpike(4, table)
+        points = [*family.hats.nodes[:3], family.address(np.zeros(3))]
+        assert ja.indistinguishable(family, ja.InContext(points, print)).lower == 0
+        assert [lemma for lemma in family.lemmas(4, 31) if lemma.end == "lower"] == []
+    # With g = 0, one query leaves only the address's own hat unknown, which errs by 1/6.
+    lemmas = paper.PointedValue(3, paper.RandomTable.from_hex("00" * 17)).lemmas(1, None)
+    assert [lemma for lemma in lemmas if lemma.end == "lower"] == []
 
 
 def test_a_regimes_learner_attains_its_upper_end_or_is_none():

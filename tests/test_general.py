@@ -147,8 +147,9 @@ def test_a_lower_end_is_numerical_only_if_every_query_was_a_candidate():
     [
         ja.Family(lambda t, x: jnp.tanh(100.0 * (x - t - 0.5)), ja.Integers(4), ja.Integers(5)),
         table_family(np.array([[0.3, 0, 0], [0.1 + 0.2, 0, 1], [0.3, 1, 0]])),
+        ja.Family(lambda t, x: 1 + 1e-20 * t + (x == t), ja.Integers(4), ja.Integers(4)),
     ],
-    ids=["saturated", "rounded"],
+    ids=["saturated", "rounded", "absorbed"],
 )
 def test_answers_that_only_floats_confuse_give_an_estimate(family):
     assert strengths(findings(family, [1])[1]) == {"estimated"}

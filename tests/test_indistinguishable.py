@@ -113,6 +113,48 @@ def test_saturated_floats_make_no_confident_claim(tasks):
     assert "saturates" in str(pair)
 
 
+FLAT_IN_FLOATS = {
+    "underflow": (lambda a, x: a * jnp.exp(-((x / 0.02) ** 2)), UNIT, 1),
+    "overflow": (lambda t, x: 1 / (1 + (1e3 * (x / 99 - t)) ** 2) ** 200, UNIT, 0),
+    "ratio": (
+        lambda k, x: (x + 1.0) ** 16 / ((k + 1.0) ** 16 + (x + 1.0) ** 16),
+        ja.Integers(5),
+        99,
+    ),
+    "sum": (lambda k, x: 1 + k * 0.1**x, ja.Integers(5), 99),
+    "root": (lambda k, x: jnp.sqrt(k + 3.0**x), ja.Integers(5), 99),
+    "table": (lambda k, x: (1 + jnp.arange(5) * 1e-20)[k] + k * (x == 0), ja.Integers(5), 1),
+    "matrix": (
+        lambda k, x: (k @ np.array([[1, 1e-30], [1e-30, 1]]) + 1)[x % 2],
+        ja.Integers(2, 2),
+        0,
+    ),
+    "no rule": (lambda k, x: jax.lax.igamma(k + 1.0, x + 1.0), ja.Integers(3), 99),
+}
+
+
+@pytest.mark.parametrize(("fn", "tasks", "query"), FLAT_IN_FLOATS.values(), ids=FLAT_IN_FLOATS)
+def test_where_one_real_answer_tells_the_task_no_pair_is_a_bound(fn, tasks, query):
+    pair = ja.indistinguishable(ja.Family(fn, tasks, ja.Integers(100)), fixed([query]))
+    assert (pair.mismatch, pair.strength) == (0, "estimated")
+
+
+EQUAL_IN_REALS = {
+    "a plateau of tanh": lambda k, x: jnp.tanh(jnp.maximum(x - k, 0) + 0.1),
+    "a factor of 0": lambda k, x: jnp.sin(x + 1.0) + jnp.exp(k / 3) * x,
+    "a branch": lambda k, x: jnp.where(x > k, 2, jnp.log(x + 3.0)),
+    "a matrix": lambda k, x: jnp.stack([k * x / 3, jnp.cos(x + 1.0)]) @ np.array([0.3, 0.7]),
+    "a tie of inexact values": lambda k, x: 1.0 * ((x + 1) / 10 > (k + 1) / 10),
+}
+
+
+@pytest.mark.parametrize("fn", EQUAL_IN_REALS.values(), ids=EQUAL_IN_REALS)
+def test_inexact_answers_can_be_proved_equal(fn):
+    pair = replayed(ja.Family(fn, ja.Integers(4), ja.Integers(4)), fixed([0]))
+    assert pair.lower > 0
+    assert pair.strength == "numerical"
+
+
 def test_absorbed_terms_make_no_confident_claim():
     family = ja.Family(lambda t, x: 1 + (1e-20 + x) * t, ja.Box(1, 2), UNIT)
     pair = replayed(family, fixed([0]))

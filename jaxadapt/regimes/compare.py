@@ -13,7 +13,7 @@ from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.general import general_findings
 from jaxadapt.regimes.ledger import Ledger
 from jaxadapt.regimes.training import can_train, train_both
-from jaxadapt.runtime.arguments import number_between, whole_number
+from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
 from jaxadapt.runtime.hosts import on_this_host
 
 Learners = Iterable[Learner] | Mapping[str, Learner]
@@ -44,6 +44,7 @@ def compare(
     It returns a `Comparison`. A list of `queries` or of `weights` gives a list of them, one for
     each combination, queries outermost.
     """
+    require_outside_transform("compare")
     require_family(family)
     seconds, seed = number_between("seconds", seconds, 0, math.inf), whole_number("seed", seed)
     sizes = [None] if weights is None else _budgets("weights", weights, least=1)
@@ -69,8 +70,7 @@ def compare(
     share = _SHARES["proofs"] + _SHARES["training"] * (not general and not realizable)
     deadline = time.monotonic() + seconds * share
     for index, (entrant, result) in enumerate(unproved):
-        if (left := deadline - time.monotonic()) > 0:
-            ledger.prove(entrant, result, left / (len(unproved) - index))
+        ledger.prove(entrant, result, (deadline - time.monotonic()) / (len(unproved) - index))
 
     comparisons = [ledger.comparison(budget) for budget in budgets]
     return comparisons if _is_list(queries) or _is_list(weights) else comparisons[0]

@@ -12,11 +12,13 @@ from jaxadapt.measure.results import WorstCase
 from jaxadapt.regimes.evidence import Budget
 
 ROUNDING = 1e-12
-"""Ends that differ by this share of a comparison's `scale` agree up to rounding."""
+"""Two numbers agree up to their rounding if they differ by this share of the larger."""
 ESTIMATED_AGREEMENT = 1e-3
-"""Estimated ends agree if they differ by this share of the larger one."""
+"""An estimate that is off by this share of its value is as good as right."""
 PROOF_SLACK = 1e-10
 """Enclosures round outwards, so a proof of 0 reaches only this share of the scale."""
+_RESOLVED = 2**10
+"""Ends from floats show an equality only if they are this many times the family's rounding."""
 
 
 class Contradiction(ValueError):
@@ -33,9 +35,11 @@ class Regime(Bracket):
     """Every bound that is known for it, the looser ones too."""
 
     @classmethod
-    def of(cls, name: RegimeName, known: Sequence[Lemma], scale: float) -> "Regime":
-        lemmas = _consistent(name, known, ROUNDING * scale)
-        lower = _nearly_tightest(lemmas, "lower", ROUNDING * scale)[0]
+    def of(
+        cls, name: RegimeName, known: Sequence[Lemma], scale: float, rounding: float
+    ) -> "Regime":
+        lemmas = _consistent(name, known, rounding)
+        lower = _nearly_tightest(lemmas, "lower", rounding)[0]
         uppers = _nearly_tightest(lemmas, "upper", PROOF_SLACK * scale)
         learner = next((lemma.learner for lemma in uppers if lemma.learner), None)
         return cls(lower.bound, uppers[0].bound, learner, tuple(lemmas))
@@ -64,7 +68,8 @@ def _consistent(name: RegimeName, known: Sequence[Lemma], rounding: float) -> li
         if (bound := lemma.bound).value >= floor.value:
             continue
         gap = floor.value - bound.value
-        if gap > rounding and bound.strength != Strength.ESTIMATED:
+        allowed = rounding * (weakest(floor.strength, bound.strength) != Strength.PROVED)
+        if gap > allowed + ROUNDING * floor.value and bound.strength != Strength.ESTIMATED:
             raise Contradiction(
                 f"{name} is at least {floor} ({floor.evidence}), "
                 f"and yet at most {bound} ({bound.evidence})"
@@ -93,7 +98,7 @@ def _nearly_tightest(lemmas: Sequence[Lemma], end: str, slack: float) -> list[Le
 
 @dataclass(frozen=True)
 class Relation:
-    """`<` says that the first regime is worse, as in Definition 3.3; `?` that the ends overlap."""
+    """`<` says that the first regime is worse, as in Definition 3.3; `?` that it is undecided."""
 
     symbol: Literal["<", "=", ">", "?"]
     strength: Strength
@@ -112,7 +117,11 @@ class Comparison(Mapping[str, Regime]):
     measured: dict[str, tuple[Learner, WorstCase]]
     """The learners within the budgets whose worst case was measured, by name."""
     scale: float
-    """The largest sampled difference between two tasks, which tolerances are relative to."""
+    """The largest sampled difference between two tasks."""
+    rounding: float
+    """How far float64 may be off in the family's values, and so in an end that is not proved."""
+    unproved: dict[str, str]
+    """Why a learner that gives an upper end has no certificate to match, by its name."""
 
     @property
     def queries(self) -> int:
@@ -143,7 +152,7 @@ class Comparison(Mapping[str, Regime]):
             share = ESTIMATED_AGREEMENT * (strength == Strength.ESTIMATED)
             for worse, better, names in ((a, b, (first, second)), (b, a, (second, first))):
                 doubt = weakest(worse.lower_bound.strength, better.upper_bound.strength)
-                slack = (ROUNDING * self.scale + share * worse.lower) * (doubt != Strength.PROVED)
+                slack = (self.rounding + share * worse.lower) * (doubt != Strength.PROVED)
                 if worse.lower > better.upper + slack:
                     evidence = (
                         f"{names[0]} is at least {worse.lower_bound:lower}, "
@@ -151,10 +160,20 @@ class Comparison(Mapping[str, Regime]):
                     )
                     return Relation("<" if worse is a else ">", doubt, evidence)
             least, most = min(values), max(values)
-            if most < math.inf and most - least <= ROUNDING * self.scale + share * most:
-                doubt = weakest(strength, *(end.strength for end in ends))
+            doubt = weakest(*(end.strength for end in ends))
+            # Where floats are too coarse to show a difference, their agreement says nothing.
+            resolved = most >= _RESOLVED * self.rounding or (most, doubt) == (0, Strength.NUMERICAL)
+            if most - least <= ROUNDING * most < math.inf and (
+                resolved or doubt == Strength.PROVED
+            ):
+                doubt = doubt if least == most else weakest(doubt, Strength.NUMERICAL)
                 return Relation("=", doubt, f"all four ends agree at {least:.6g}")
-        return Relation("?", Strength.ESTIMATED, "the brackets overlap")
+        a, b = (self[name].at_least(Strength.NUMERICAL) for name in (first, second))
+        room = max(a.upper - b.lower, b.upper - a.lower)
+        if weakest(a.upper_bound.strength, b.upper_bound.strength) != Strength.PROVED:
+            room = max(room, self.rounding)
+        amount = f"up to {room:.3g}" if room < math.inf else "any amount"
+        return Relation("?", Strength.ESTIMATED, f"they can still differ by {amount}")
 
     def relations(self) -> dict[str, Relation]:
         """In-context against agentic: "general", and with a weight budget "realizable"."""
@@ -166,9 +185,9 @@ class Comparison(Mapping[str, Regime]):
         brackets = [f"  {name:<5}{regime}" for name, regime in self.items()]
         relations = [
             f"  IC_{kind[0].upper()} {relation.symbol} A_{kind[0].upper()}"
-            + f" ({relation.strength})" * (relation.symbol != "?")
+            + f" ({relation.evidence if relation.symbol == '?' else relation.strength})"
             for kind, relation in self.relations().items()
         ]
-        return "\n".join(
-            [f"least worst-case error at {self.queries} queries{weights}", *brackets, *relations]
-        )
+        title = f"least worst-case error at {self.queries} queries{weights}"
+        reasons = [f"  not proved for {name}: {why}" for name, why in self.unproved.items()]
+        return "\n".join([title, *brackets, *relations, *reasons])

@@ -1,19 +1,21 @@
 """All that is known about one family, at every budget that has been asked about."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import REGIMES, Family, Lemma
 from jaxadapt.core.learners import Learner, require_learner
-from jaxadapt.measure.certify import NoRuleError, certify
+from jaxadapt.measure.certify import UNCERTIFIABLE, certify
 from jaxadapt.measure.probes import Sizes
 from jaxadapt.measure.results import MeasurementError, WorstCase
 from jaxadapt.measure.worst_case import worst_case
 from jaxadapt.regimes.comparison import ESTIMATED_AGREEMENT, PROOF_SLACK, Comparison, Regime
 from jaxadapt.regimes.evidence import Budget, Evidence, regime_of
 from jaxadapt.regimes.findings import Entrant, Findings
+from jaxadapt.regimes.indistinguishable.rounding import rounding_of
 
 _OFFSET_SHARE = 2**-8
 _RELAXED_TOL = 0.2
@@ -28,12 +30,17 @@ class Ledger:
     seed: int
     evidence: list[Evidence] = field(default_factory=list)
     measured: list[tuple[Entrant, WorstCase]] = field(default_factory=list)
+    obstacles: dict[Entrant, str] = field(default_factory=dict)
+    """Why a measured learner has no certificate that matches its estimate."""
 
     @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.family)
+
+    @property
     def scale(self) -> float:
         """How far tasks differ. An offset that they share counts only for its own few ulps."""
-        sizes = Sizes.of(self.family)
-        return sizes.variation + _OFFSET_SHARE * sizes.magnitude
+        return self.sizes.variation + _OFFSET_SHARE * self.sizes.magnitude
 
     def consult_family(self, budget: Budget) -> None:
         """Enter the family's own lemmas and learners."""
@@ -72,16 +79,14 @@ class Ledger:
 
     def unproved(self, budgets: list[Budget]) -> list[tuple[Entrant, WorstCase]]:
         """The measured learners whose estimates are the upper ends of brackets."""
-        shown = {
-            id(regime.learner.predict)  # which an in-context learner keeps as an agent
-            for budget in budgets
-            for regime in self.comparison(budget).values()
-            if regime.upper_bound.strength == Strength.ESTIMATED and regime.learner
-        }
+        shown = _estimated_predictors(r for b in budgets for r in self.comparison(b).values())
         return [pair for pair in self.measured if id(pair[0].learner.predict) in shown]
 
     def prove(self, entrant: Entrant, result: WorstCase, seconds: float) -> None:
-        """Enter a certificate for a measured learner, if `certify` covers its operations."""
+        """Enter a certificate for a measured learner, or record why there is none."""
+        if seconds <= 0:
+            self._excuse(entrant, "no time was left for a certificate; raise seconds")
+            return
         family, scale = self.family.relaxed(), self.scale or 1.0
         if family is self.family:
             tol = (ESTIMATED_AGREEMENT * result.lower + PROOF_SLACK * scale) / 2
@@ -89,11 +94,10 @@ class Ledger:
             tol = _RELAXED_TOL * scale
         try:
             proof = certify(family, entrant.learner, tol=tol, seconds=seconds, seed=self.seed)
-        except MeasurementError:
-            if family is self.family:
-                raise
-            return
-        except (NoRuleError, ValueError):  # an operation without a rule, or too large a program
+        except (*UNCERTIFIABLE, MeasurementError) as error:
+            if family is self.family and not isinstance(error, UNCERTIFIABLE):
+                raise  # a relaxation may have faults that the family has not
+            self._excuse(entrant, str(error))
             return
         bound = proof.upper_bound
         if family is not self.family:
@@ -103,19 +107,34 @@ class Ledger:
             self._enter_measured(entrant, proof)
         if proof.upper < math.inf:
             self._enter_error(entrant.learner, bound, entrant.name)
+        if proof.stopped != "tolerance":
+            self._excuse(entrant, f"certify stopped at {proof.upper_bound:upper}: {proof.advice}")
+
+    def _excuse(self, entrant: Entrant, why: str) -> None:
+        """Say beside a learner's estimate why it is no more than that."""
+        self.obstacles[entrant] = why
+        for index, evidence in enumerate(self.evidence):
+            lemma = evidence.lemma
+            if lemma.learner is entrant.learner and lemma.bound.strength == Strength.ESTIMATED:
+                bound = replace(lemma.bound, evidence=f"{lemma.bound.evidence} (not proved: {why})")
+                self.evidence[index] = replace(evidence, lemma=replace(lemma, bound=bound))
 
     def comparison(self, budget: Budget) -> Comparison:
         dim = math.prod(self.family.domain.shape)
-        regimes = {}
+        regimes, rounding = {}, rounding_of(self.sizes.magnitude)
         for name in REGIMES[: 2 if budget.weights is None else 4]:
             carried = (evidence.carried_to(name, budget, dim) for evidence in self.evidence)
-            regimes[name] = Regime.of(name, [lemma for lemma in carried if lemma], self.scale)
+            regimes[name] = Regime.of(name, list(filter(None, carried)), self.scale, rounding)
         measured = {
             entrant.name: (entrant.learner, result)
             for entrant, result in sorted(self.measured, key=lambda pair: -pair[1].lower)
             if entrant.learner.budget <= budget.queries
         }
-        return Comparison(budget, regimes, measured, self.scale)
+        shown = _estimated_predictors(regimes.values())
+        unproved = {
+            e.name: why for e, why in self.obstacles.items() if id(e.learner.predict) in shown
+        }
+        return Comparison(budget, regimes, measured, self.scale, rounding, unproved)
 
     def _enter_measured(self, entrant: Entrant, result: WorstCase) -> None:
         # The largest error found is no upper bound, unless every pair was tried.
@@ -133,6 +152,12 @@ class Ledger:
     def _forget(self, entrant: Entrant) -> None:
         self.measured = [pair for pair in self.measured if pair[0] is not entrant]
         self.evidence = [e for e in self.evidence if e.lemma.learner is not entrant.learner]
+
+
+def _estimated_predictors(regimes: Iterable[Regime]) -> set[int]:
+    """A predictor stands for its learner, since an in-context learner keeps it as an agent."""
+    estimated = (r for r in regimes if r.upper_bound.strength == Strength.ESTIMATED)
+    return {id(regime.learner.predict) for regime in estimated if regime.learner}
 
 
 def _require_within(lemma: Lemma, budget: Budget) -> None:

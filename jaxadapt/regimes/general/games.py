@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,19 @@ import numpy as np
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma, RegimeName
 from jaxadapt.core.learners import InContext, Learner
+from jaxadapt.measure.certify import UNCERTIFIABLE, certify
 from jaxadapt.regimes.findings import Entrant, Findings
 from jaxadapt.regimes.general.designs import Design, DesignSolver
 from jaxadapt.regimes.general.lookup import Midrange, design_learner, tree_learner
 from jaxadapt.regimes.general.narrowing import Contest, narrow_all, part_of
 from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.general.trees import Tree, TreeSolver
+from jaxadapt.regimes.indistinguishable.oracle import say_zero
 
 _GRACE = 0.25
 """The seconds that each greedy plan gets even after the deadline."""
+_FINITENESS = 5.0
+"""The seconds for a proof that the family is finite, which mostly takes a single box."""
 _RAGGED = 1.05
 """A sample's extremes are this ragged, so a smaller gain on it is no gain."""
 
@@ -85,5 +90,19 @@ class Games:
         settled = table.all_tasks and (identifies or table.all_inputs)
         if not settled or time.monotonic() > deadline or not predict.follows_plan(table, learner):
             return None
-        why = "identifies every task" if identifies else "was checked on every task and input"
-        return Bound(gap / 2, Strength.NUMERICAL, f"it {why}")
+        if identifies:
+            doubt = "" if table.all_inputs else self._doubt_of_values
+            strength = Strength.ESTIMATED if doubt else Strength.NUMERICAL
+            return Bound(0, strength, f"it identifies every task{doubt}")
+        if gap <= table.rounding and not table.exact:  # floats may have absorbed a difference
+            gap += table.rounding
+        return Bound(gap / 2, Strength.NUMERICAL, "it was checked on every task and input")
+
+    @cached_property
+    def _doubt_of_values(self) -> str:
+        """Why a task may lack a value between the table's inputs, or nothing if none does."""
+        try:
+            result = certify(self.family, InContext([], say_zero), tol=1e300, seconds=_FINITENESS)
+        except UNCERTIFIABLE as error:
+            return f", but its values are not proved finite: {error}"
+        return "" if result.upper < np.inf else ", but its values are not proved finite"

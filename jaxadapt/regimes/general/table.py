@@ -1,6 +1,7 @@
 """Finitely many tasks and candidate queries: the game that both general regimes are played on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxadapt.measure.grid import Grid, Indices
 from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.general.peaks import peaks
 from jaxadapt.regimes.indistinguishable.oracle import tabulate
-from jaxadapt.regimes.indistinguishable.rounding import rounding_of, saturates
+from jaxadapt.regimes.indistinguishable.rounding import answer_numbering, rounding_of
 from jaxadapt.runtime.arguments import Floats
 
 MAX_TASKS = 2**14
@@ -28,6 +29,7 @@ Labels = NDArray[np.int16]
 class Table:
     """Tasks run down every array. A set of them is a sorted array of indices, called members."""
 
+    problem: Problem
     tasks: Floats
     candidates: Floats
     """Every row that may be queried."""
@@ -42,8 +44,6 @@ class Table:
     all_tasks: bool
     all_inputs: bool
     all_queries: bool
-    exact: bool
-    """Whether equal labels may be read as equal answers."""
 
     @classmethod
     def of(cls, problem: Problem, candidates: Any, seed: int) -> "Table":
@@ -63,10 +63,11 @@ class Table:
         values = values.take(columns if chosen is None else distinct_columns(values), axis=1)
 
         rounding = rounding_of(values)
-        labels, margins, merged = _labelled(answers.take(columns, axis=1), rounding)
+        labels, margins = _labelled(answers.take(columns, axis=1), rounding)
         clearest = np.argsort(-margins, kind="stable")  # these survive rounding best
         kept = np.sort(clearest[distinct_columns(labels.take(clearest, axis=1))])
         return cls(
+            problem,
             tasks,
             rows,
             rows[columns[kept]],
@@ -77,8 +78,25 @@ class Table:
             all_tasks,
             all_inputs=inputs.complete,
             all_queries=len(np.unique(rows, axis=0)) == problem.domain.count,
-            exact=not merged and not saturates(problem),
         )
+
+    @cached_property
+    def exact(self) -> bool:
+        """Whether answers to a candidate that count as equal are equal in real arithmetic."""
+        problem, tasks = self.problem, self.tasks
+        if (numbering := answer_numbering(problem)) is None:
+            return False
+        step = max(_USUAL_ENTRIES // len(tasks), 1)
+        for queries in np.split(self.candidates, range(step, len(self.candidates), step)):
+            answers = tabulate(problem, tasks, queries)
+            order = np.argsort(answers, axis=0)
+            steps, changes = (
+                np.diff(np.take_along_axis(values, order, axis=0), axis=0)
+                for values in (answers, numbering(tasks, queries))
+            )
+            if changes[steps <= self.rounding].any():
+                return False
+        return True
 
     @property
     def everyone(self) -> Indices:
@@ -168,10 +186,10 @@ def distinct_columns(array: NDArray[Any]) -> Indices:
     return np.array(list(first.values()))
 
 
-def _labelled(answers: Floats, rounding: float) -> tuple[Labels, Floats, bool]:
+def _labelled(answers: Floats, rounding: float) -> tuple[Labels, Floats]:
     """Each answer labelled by the first task that gives it, so equal divisions look equal.
 
-    Also each column's least step between two labels, and whether unequal floats share a label.
+    Also each column's least step between two labels.
     """
     columns = np.ascontiguousarray(answers.T)
     order = np.argsort(columns, axis=1)
@@ -183,4 +201,4 @@ def _labelled(answers: Floats, rounding: float) -> tuple[Labels, Floats, bool]:
     in_order = np.repeat(firsts, np.diff(starts, append=columns.size)).reshape(columns.shape)
     np.put_along_axis(labels, order, in_order, axis=1)
     margins = steps.min(axis=1, where=begins, initial=np.inf)
-    return np.ascontiguousarray(labels.T), margins, bool(steps.any(where=~begins))
+    return np.ascontiguousarray(labels.T), margins

@@ -56,7 +56,7 @@ def searched(problem: Problem, seed: int, *, hints: Floats | None = None) -> Two
     best = max(
         agreeing, key=lambda r: r.half_gap - r.rounding * bool(r.pair.mismatch), default=None
     )
-    pair = best.judged(problem, flat=True) if best else _no_pair(problem)
+    pair = best.judged(problem) if best else _no_pair(problem)
     why = "the midrange of the tasks that fit a context, checked on every task and input"
     upper = Bound(max(grouped.largest_gap / 2, pair.lower), Strength.NUMERICAL, why)
     return replace(pair, upper_bound=upper)
@@ -72,7 +72,7 @@ def strongest(problem: Problem, found: Outcome) -> TwoTasks:
         if gap <= noise * (replay.pair.mismatch > 0 or not flat):
             break  # contexts that differ by rounding explain a gap this small
         if replay.contexts_agree and 2 * replay.half_gap >= max(gap - noise, gap / 2):
-            return replay.judged(problem, bool(flat))
+            return replay.judged(problem)
     return _no_pair(problem)
 
 

@@ -11,10 +11,14 @@ from jaxadapt.core.family import Family, Lookalikes
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import brief
 from jaxadapt.measure.witness import confirm
-from jaxadapt.regimes.indistinguishable.rounding import rounding_of, saturates
+from jaxadapt.regimes.indistinguishable.rounding import context_numbering, rounding_of
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import run
+
+_STEPS_INWARDS = 0, 2.0**-44, 2.0**-36, 2.0**-28
+"""As shares of the distance between two tasks."""
+_KEPT_GAP = 0.999
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,6 +58,7 @@ class TwoTasks(Bracket):
 class Replay:
     """What float64 says of a trial: a row of two tasks and an input."""
 
+    trial: Floats
     pair: TwoTasks
     """With no claim yet."""
     contexts_agree: bool
@@ -75,24 +80,41 @@ class Replay:
         agree &= in_queries <= slack * rounding_of(problem.domain.lower, problem.domain.upper)
         mismatch = max(in_queries, in_answers)
         pair = TwoTasks(ZERO, UNBOUNDED, (one.task, other.task), one.x, values, mismatch)
-        return cls(pair, agree, rounding)
+        return cls(trial, pair, agree, rounding)
 
     @property
     def half_gap(self) -> float:
         return abs(self.pair.values[0] - self.pair.values[1]) / 2
 
-    def judged(self, problem: Problem, flat: bool) -> TwoTasks:
-        """The pair with the strongest claim that floats alone support."""
-        strength, mismatch = Strength.ESTIMATED, self.pair.mismatch
-        if mismatch:
-            why = f"whose contexts differ by {mismatch:.2g}, which a noiseless query could reveal"
-        elif not flat:
-            why = "whose contexts are equal in float64, but only as terms cancel or are absorbed"
-        elif problem.dialogue.budget and saturates(problem):
-            why = "whose contexts are equal in float64, perhaps only because the family saturates"
+    def judged(self, problem: Problem) -> TwoTasks:
+        """The pair, or one just inside it, with the strongest claim that can be checked."""
+        if mismatch := self.pair.mismatch:
+            why = f"differ by {mismatch:.2g}, which a noiseless query could reveal"
+        elif equal := self._with_equal_contexts(problem):
+            return equal._claiming(Strength.NUMERICAL, "are equal in real arithmetic")
         else:
-            strength, why = Strength.NUMERICAL, "whose contexts are equal in float64"
-        return replace(self.pair, lower_bound=Bound(self.half_gap, strength, f"two tasks {why}"))
+            why = "are equal in float64, perhaps only as a term saturates, cancels or is absorbed"
+        return self._claiming(Strength.ESTIMATED, why)
+
+    def _claiming(self, strength: Strength, why: str) -> TwoTasks:
+        bound = Bound(self.half_gap, strength, f"two tasks whose contexts {why}")
+        return replace(self.pair, lower_bound=bound)
+
+    def _with_equal_contexts(self, problem: Problem) -> "Replay | None":
+        """A search ends where a kink or a jump is a tie, so the tasks may need to step inwards."""
+        tasks = problem.tasks
+        if not problem.dialogue.budget:
+            return self
+        if not (numbering := context_numbering(problem)):
+            return None
+        pair, x = self.trial[: 2 * tasks.dim].reshape(2, -1), self.trial[2 * tasks.dim :]
+        for share in _STEPS_INWARDS:
+            moved = tasks.nearest(pair + share * (pair[::-1] - pair) * ~tasks.integer)
+            if np.array_equal(*numbering(moved)):
+                replay = Replay.of(problem, np.append(moved, x)) if share else self
+                kept = replay.contexts_agree and replay.half_gap >= _KEPT_GAP * self.half_gap
+                return replay if kept else None
+        return None
 
 
 def vetted(family: Family, problem: Problem, claim: object) -> tuple[Floats, Replay]:

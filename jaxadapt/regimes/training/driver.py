@@ -17,7 +17,7 @@ from jaxadapt.regimes.training.blueprint import CLAMP_COST, Blueprint
 from jaxadapt.regimes.training.population import Finalist, Population
 from jaxadapt.regimes.training.scaled import ScaledFamily
 from jaxadapt.regimes.training.schedule import ROUND, Stage, shares_done
-from jaxadapt.runtime.arguments import number_between, whole_number
+from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
 from jaxadapt.runtime.devices import runs_alone
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
@@ -91,6 +91,7 @@ def _train(
     seconds: float | None,
     predictor: PredictorKind,
 ) -> Trained:
+    require_outside_transform("train")
     dim = _checked_dim(family, queries, weights, predictor)
     queries, weights, seeds = int(queries), int(weights), whole_number("seeds", seeds, 1, MAX_SEEDS)
     rounds = math.ceil(whole_number("steps", steps, 1) / ROUND)
