@@ -15,6 +15,7 @@ from jaxadapt import nets, paper
 from jaxadapt.cli import app
 from jaxadapt.cli.verify import ScenarioName
 from jaxadapt.measure.results import plain
+from jaxadapt.nets import signals
 from jaxadapt.paper import scenarios
 from jaxadapt.paper.claims import tools
 from jaxadapt.paper.claims.refutation import refutation
@@ -97,6 +98,34 @@ def test_a_wrong_weight_fails_the_command(monkeypatch):
     assert result.exit_code == 1
     assert "Theorem 4.1(i): undecided" in result.stdout
     assert "Theorem 4.1(ii): proved" in result.stdout
+
+
+def test_steep_bumps_do_not_make_a_constant_exact():
+    result = paper.verify("cubical-path", eta=0.499999999999, seconds=0.001)
+    assert result.claim("Theorem 4.1(i)").status == "undecided"
+
+
+def test_an_agent_that_is_too_large_is_skipped(monkeypatch):
+    family = paper.CubicalPath(2, 3)
+    monkeypatch.setattr(signals, "MAX_ENTRIES", 600)
+    with pytest.raises(ValueError, match="the limit is 600"):
+        paper.path_agent(family)
+    assert list(family.known_learners(12, 10**9)) == ["frugal agent for 1 levels"]
+    assert [m.learner for m in family.lemmas(12, 10**9) if m.regime == "A_G"] == [None, None]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nets.network(lambda v: nets.tent(v[0], 10**7), 1),
+        lambda: nets.network(lambda v: nets.product(v[0], v[0], 10**7), 1),
+        lambda: nets.pass_through(1, 10**7),
+        lambda: nets.pass_through(10**9, 1),
+    ],
+)
+def test_an_absurd_network_is_refused_before_it_is_built(build):
+    with pytest.raises(ValueError, match=r"must be from \d to"):
+        build()
 
 
 def test_one_query_too_few_names_the_hypothesis():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxadapt.nets.signals import Signal, relu, total
+from jaxadapt.nets.signals import MAX_DEPTH, Signal, relu, total
 from jaxadapt.runtime.arguments import number_between, whole_number
 
 
@@ -39,7 +39,7 @@ def bump(x: Sequence[Signal], centre: Sequence[Signal | float], side: float, eta
 
 def tent(t: Signal, folds: int = 1) -> Signal:
     """The tent map 2 min(t, 1 - t) on [0, 1], applied `folds` times. Exact in floats."""
-    for _ in range(whole_number("folds", folds)):
+    for _ in range(whole_number("folds", folds, 0, MAX_DEPTH)):
         t = 2 * relu(t) - 4 * relu(t - 0.5)
     return t
 
@@ -63,7 +63,7 @@ def product(a: Signal, b: Signal, folds: int) -> Signal:
 def _signed_squares(values: list[Signal], signs: list[int], folds: int) -> Signal:
     """The sum of sign * (t - T(t)/4 - T(T(t))/16 - ...), whose partial sums must be >= 0."""
     result = total([sign * t for sign, t in zip(signs, values, strict=True)])
-    for fold in range(1, whole_number("folds", folds) + 1):
+    for fold in range(1, whole_number("folds", folds, 0, MAX_DEPTH) + 1):
         values = [tent(t) for t in values]
         correction = total([sign * t for sign, t in zip(signs, values, strict=True)])
         result = relu(result) - correction * 0.25**fold

@@ -11,6 +11,11 @@ from jaxadapt.runtime.arguments import Floats, whole_number
 
 MAX_ENTRIES = 2**27
 """The most numbers, zeros included, that `network` stores: 1 GiB."""
+MAX_DEPTH, MAX_INPUTS = 2**16, 2**20
+
+
+class NetworkTooLarge(ValueError):
+    """A network would be past one of the limits on what is stored."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +96,8 @@ def relu(signal: Signal | float) -> Signal:
     signal = total([signal])
     if not signal.terms:
         return Signal({}, max(signal.offset, 0.0))
+    if signal.layer >= MAX_DEPTH:
+        raise NetworkTooLarge(f"this network is deeper than the limit of {MAX_DEPTH:,} layers")
     return Signal({_Node(signal.layer + 1, signal): 1.0})
 
 
@@ -110,28 +117,36 @@ def network(
     >>> net([3.0, -5.0]), net.size
     (array([3.]), 7)
     """
-    sources = [_Node(0, signed=not nonnegative) for _ in range(whole_number("inputs", inputs))]
+    inputs = whole_number("inputs", inputs, 0, MAX_INPUTS)
+    min_depth = whole_number("min_depth", min_depth, 1, MAX_DEPTH)
+    sources = [_Node(0, signed=not nonnegative) for _ in range(inputs)]
     result = formula([Signal({node: 1.0}) for node in sources])
     rows = [total([part]) for part in (result if isinstance(result, Sequence) else [result])]
-    depth = max([whole_number("min_depth", min_depth, 1), *(row.layer + 1 for row in rows)])
+    depth = max([min_depth, *(row.layer + 1 for row in rows)])
 
     # Walk back from the outputs, so that a neuron which nothing reads is never laid out.
     plan: list[tuple[list[Signal], list[_Node]]] = []
+    entries = 0
     for layer in range(depth - 1, 0, -1):
         rows = [_without_signed_inputs(row) for row in rows]
         read = list(dict.fromkeys(node for row in rows for node in row.terms))
         plan.append((rows, read))
+        _require_within(entries := entries + len(rows) * len(read))
         rows = [_computed_from(node, layer) for node in read]
     plan.append((rows, sources))
-
-    entries = sum(len(rows) * len(read) for rows, read in plan)
-    if entries > MAX_ENTRIES:
-        raise ValueError(f"this network has {entries:,} entries; the limit is {MAX_ENTRIES:,}")
+    _require_within(entries + len(rows) * inputs)
     # A constant reads no neuron, but a layer must have one.
     return ReluNet.from_layers(
         _matrices(rows, read, max(len(read), int(index > 0)))
         for index, (rows, read) in enumerate(reversed(plan))
     )
+
+
+def _require_within(entries: int) -> None:
+    if entries > MAX_ENTRIES:
+        raise NetworkTooLarge(
+            f"this network has at least {entries:,} entries; the limit is {MAX_ENTRIES:,}"
+        )
 
 
 def _without_signed_inputs(row: Signal) -> Signal:

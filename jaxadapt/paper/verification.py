@@ -11,7 +11,7 @@ from jaxadapt.paper.claims.verdicts import Claim
 from jaxadapt.paper.hats.address import counterexample
 from jaxadapt.paper.path.family import CubicalPath
 from jaxadapt.paper.scenarios import SETTINGS, Scenario, Setting
-from jaxadapt.runtime.arguments import whole_number
+from jaxadapt.runtime.arguments import require_outside_transform, whole_number
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import side_by_side
 
@@ -57,6 +57,7 @@ def verify(
     are left out are chosen so that each theorem applies. `dim`, `depth` and `eta` shape the
     cubical path. `seconds` and `seed` go to `compare`.
     """
+    require_outside_transform("verify")
     if scenario is not None and scenario not in SETTINGS:
         raise ValueError(f"scenario must be one of {list(SETTINGS)}, got {scenario!r}")
     queries = None if queries is None else whole_number("queries", queries)

@@ -55,7 +55,7 @@ def _cubical_path(family: CubicalPath, comparison: Comparison) -> Iterator[Claim
         agent,
         "Theorem 4.1(i)",
         "A realizable agent with 2^d L queries reconstructs every path.",
-        *_exact(comparison, "A_R", "path agent", steepness=0.25 / (0.5 - family.eta)),
+        *_exact(comparison, "A_R", "path agent"),
     )
     yield Claim.under(
         sparse,
@@ -110,7 +110,9 @@ def _pointed_value(family: PointedValue, comparison: Comparison) -> Iterator[Cla
 def _address_spike(family: AddressSpike, comparison: Comparison) -> Iterator[Claim]:
     budget = _budget_of(family.queries, comparison)
     chain_hard = _is_hard(family.hard, comparison.weights, family.queries - 1)
-    repaired = budget | {"that g is hard for N - 1 chained networks of size m": chain_hard}
+    repaired = budget | {
+        "that g is hard along s_1 for N - 1 chained networks of size m": chain_hard
+    }
     yield Claim.under(
         budget,
         "Theorem 4.3(i)",
@@ -127,7 +129,8 @@ def _address_spike(family: AddressSpike, comparison: Comparison) -> Iterator[Cla
     yield Claim.under(
         repaired,
         "Theorem 4.3(iii), repaired",
-        "If g is hard for N - 1 chained networks, every realizable agent errs by at least 1/2.",
+        "If g is hard along s = (t, 0, ..., 0) for N - 1 chained networks, every realizable agent "
+        "errs by at least 1/2.",
         error_at_least(comparison, "A_R", 0.5),
     )
     yield Claim.under(
@@ -154,11 +157,9 @@ def _fits(comparison: Comparison, name: str) -> bool:
     return size is not None and size <= (comparison.weights or 0)
 
 
-def _exact(
-    comparison: Comparison, regime: str, name: str, steepness: float = 1
-) -> tuple[Check, Check]:
+def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check]:
     """The regime's error is 0 up to rounding, and so is that of the learner from the proof."""
-    rounding = PROOF_SLACK * (comparison.scale or 1) * max(steepness, 1)
+    rounding = PROOF_SLACK * (comparison.scale or 1)
     return error_below(comparison, regime, rounding), _measured_below(comparison, name, rounding)
 
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Defeat:
 
 
 class HardFunction(ABC):
-    """A function of `u[0]`, onto [0, 1], that joins bits at the multiples of 2^-resolution."""
+    """A function of `u[0]` in [0, 1] that joins bits at the multiples of 2^-resolution."""
 
     resolution: int
 
@@ -45,17 +45,28 @@ class HardFunction(ABC):
         left = self._bit(node)
         return Fraction(left + rest * (self._bit(node + 1) - left) if rest else left)
 
+    @property
+    def onto(self) -> bool:
+        """Whether it takes every value in [0, 1], as it does unless all its bits are equal."""
+        return self._first_slope() is not None
+
+    def _first_slope(self) -> int | None:
+        nodes = range(2**self.resolution)
+        return next((n for n in nodes if self._bit(n) != self._bit(n + 1)), None)
+
     def preimage(self, value: float) -> float:
         """A `u[0]` at which it takes `value`, on its first slope."""
         if not 0 <= value <= 1:
             raise ValueError(f"value must lie in [0, 1], got {value}")
-        node = next(n for n in range(2**self.resolution) if self._bit(n) != self._bit(n + 1))
+        if (node := self._first_slope()) is None:
+            raise ValueError(f"{self} is constant, so it has no slope")
         return math.ldexp(node + (1 - value if self._bit(node) else value), -self.resolution)
 
     @abstractmethod
     def certificate(self, weights: int, *, chained: int = 1) -> Bound | None:
         """Why every network of size `weights` errs by 1/2 on it, or None if that is not known.
 
+        That holds along `u = (t, 0, ..., 0)`, where the network's inputs are not negative.
         With `chained`, the same for that many networks, each free to read all earlier results.
         """
 
@@ -92,3 +103,8 @@ class HardFunction(ABC):
     @abstractmethod
     def _along_first_axis(self, t: Any) -> Any:
         """Its value at `u[0] = t`, in JAX under a transform and otherwise in NumPy."""
+
+
+def is_onto(hard: object) -> TypeGuard[HardFunction]:
+    """Whether it is known to take every value in [0, 1], and no other."""
+    return isinstance(hard, HardFunction) and hard.onto

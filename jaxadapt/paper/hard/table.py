@@ -61,7 +61,7 @@ class RandomTable(HardFunction):
 
     def certificate(self, weights: int, *, chained: int = 1) -> Bound | None:
         count, size = len(self.bits), weights * chained
-        if not enough_bits(count, size) or self.bits.min() == self.bits.max():
+        if not enough_bits(count, size) or not self.onto:
             return None
         reason = f"networks of size {size} fit a share below 2^-64 of all tables of {count:,} bits"
         if self.from_entropy:
@@ -70,6 +70,10 @@ class RandomTable(HardFunction):
 
     def _unpacked(self, packed: bytes) -> NDArray[np.uint8]:
         return np.unpackbits(np.frombuffer(packed, np.uint8), count=2**self.resolution + 1)
+
+    def _first_slope(self) -> int | None:
+        node = int(np.argmax(self.bits != self.bits[0]))
+        return node - 1 if node else None
 
     def _bit(self, node: int) -> int:
         return int(self.bits[node])

@@ -44,14 +44,15 @@ class Tent(HardFunction):
             hard = weights - 2 < 4 * self.folds and 3 ** (weights - 2) < 16**self.folds
             reason = (
                 f"{self} has 2^{self.folds} monotone pieces, and a network of size {weights} "
-                f"has at most max(1, 3^(({weights} - 2)/4))"
+                f"has at most max(1, 3^(({weights} - 2)/4)) on non-negative inputs"
             )
         else:
             exponent = chained * ((weights - 1) // 2)
             hard = self.folds >= exponent
             reason = (
                 f"{self}, folded once more, has 2^{self.folds + 1} monotone pieces, and "
-                f"{chained} chained networks of size {weights} have at most 2^{exponent}"
+                f"{chained} chained networks of size {weights} have at most 2^{exponent} on "
+                "non-negative inputs"
             )
         return Bound(0.5, Strength.PROVED, reason) if hard and self.folds else None
 

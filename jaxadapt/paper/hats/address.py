@@ -19,6 +19,7 @@ from jaxadapt.core.spaces import Box, Integers
 from jaxadapt.measure.grid import Grid
 from jaxadapt.paper.constant import midrange_lemma
 from jaxadapt.paper.hard import HardFunction, Tent
+from jaxadapt.paper.hard.function import is_onto
 from jaxadapt.paper.hard.tent import fold
 from jaxadapt.paper.hats.layout import MAX_QUERIES, Hats, checked_hard
 from jaxadapt.paper.hats.relay import relay_agent
@@ -56,11 +57,7 @@ class AddressSpike(Family):
         zeros = np.zeros(self.queries - 1)
         fixed = isinstance(learner, InContext)
         points = rollout(self, learner, {"s": zeros, "bit": 0}).x
-        if (
-            fixed
-            and isinstance(self.hard, HardFunction)
-            and (free := self.hats.free_addresses(points))
-        ):
+        if fixed and is_onto(self.hard) and (free := self.hats.free_addresses(points)):
             s = np.append(self.hard.preimage(3 * free[0] - 2) / 2, zeros[1:])
             if (2 + self.hard.exact(2 * Fraction(s[0]))) / 3 == free[0]:
                 reason = "no query enters the spike, so its bit is unseen"
@@ -114,7 +111,7 @@ class AddressSpike(Family):
         else:
             reason = f"{queries} queries miss one of {self.queries} disjoint hats"
             yield Lemma("A_G", "lower", Bound(0.5, Strength.PROVED, reason))
-        if not isinstance(self.hard, HardFunction):
+        if not is_onto(self.hard):
             return
         if self.hats.can_dodge(queries):
             reason = f"every address occurs, and some spike avoids all {queries} fixed queries"

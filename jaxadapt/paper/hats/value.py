@@ -16,6 +16,7 @@ from jaxadapt.core.spaces import Box
 from jaxadapt.nets.algebra import affine
 from jaxadapt.paper.constant import midrange_lemma
 from jaxadapt.paper.hard import HardFunction
+from jaxadapt.paper.hard.function import is_onto
 from jaxadapt.paper.hats import predictors
 from jaxadapt.paper.hats.layout import MAX_QUERIES, Hats, checked_hard
 from jaxadapt.runtime.arguments import number_between, whole_number
@@ -66,7 +67,7 @@ class PointedValue(Family):
             tasks = {"s": zeros, "address": free[0]}, {"s": raised, "address": free[0]}
             reason = f"no query enters static hat {hat + 1} or the moving hat"
             return Lookalikes(tasks, self.hats.nodes[hat], Bound(0.5, Strength.PROVED, reason))
-        if free and free[-1] - free[0] >= self.delta and isinstance(self.hard, HardFunction):
+        if free and free[-1] - free[0] >= self.delta and is_onto(self.hard):
             s = np.append(self.hard.preimage(1), zeros[1:])
             tasks = {"s": s, "address": free[0]}, {"s": s, "address": free[-1]}
             reason = "no query enters the hat that tells the address, or either moving hat"
@@ -98,7 +99,8 @@ class PointedValue(Family):
         if not isinstance(self.hard, HardFunction):
             return
         yield midrange_lemma(1, highest=1)
-        if queries < self.queries - 1:
+        # The hat that tells the address is at least 2/3 high, so a miss there needs a high g.
+        if queries < self.queries - 1 - (not self.hard.onto):
             reason = f"{queries} fixed queries miss one of {self.queries - 1} static hats"
             yield Lemma("IC_G", "lower", Bound(0.5, Strength.PROVED, reason))
         if weights and self.hats.can_dodge(queries) and (why := self.hard.certificate(weights)):

@@ -46,9 +46,8 @@ class CubicalPath(Family):
         known: dict[str, Learner] = {}
         designs = [(False, self.depth)] * (queries >= self.cubes.children * self.depth)
         for frugal, found in designs + [(True, found) for found in range(levels, 0, -1)]:
-            if self.cubes.children * found > learners.MAX_NETWORKS:
+            if not (agent := learners.buildable_agent(self.cubes, found, frugal=frugal)):
                 continue
-            agent = learners.descending_agent(self.cubes, found, frugal=frugal)
             fits = weights is None or (agent.size or 0) <= weights
             if fits or not known:
                 known[f"frugal agent for {found} levels" if frugal else "path agent"] = agent

@@ -11,7 +11,7 @@ from jaxadapt.core.context import Context
 from jaxadapt.core.learners import Agent, InContext, Learner
 from jaxadapt.nets.gadgets import bump
 from jaxadapt.nets.relu_net import ReluNet
-from jaxadapt.nets.signals import Signal, network, relu, total, weighted_sum
+from jaxadapt.nets.signals import NetworkTooLarge, Signal, network, relu, total, weighted_sum
 from jaxadapt.paper.path.cubes import Cubes
 
 MAX_NETWORKS = 1024
@@ -21,7 +21,7 @@ MAX_FIXED_QUERIES = 2**20
 def descending_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent:
     """Query the centres of the current cube's children; if `frugal`, all but the last."""
     if cubes.children * levels > MAX_NETWORKS:
-        raise ValueError(
+        raise NetworkTooLarge(
             f"this agent takes {cubes.children * levels:,} query networks; "
             f"the limit is {MAX_NETWORKS:,}"
         )
@@ -32,8 +32,9 @@ def descending_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent:
         inputs = answered * (cubes.dim + 1) + extra
         return network(lambda v: formula(_Transcript(cubes, probes, v)), inputs, nonnegative=True)
 
-    query = [net(partial(_Transcript.query, position=n), n) for n in range(1, budget)]
+    # The predictor is the largest, so it comes first: a refusal wastes no work.
     predict = net(partial(_Transcript.prediction, levels=levels), budget, cubes.dim)
+    query = [net(partial(_Transcript.query, position=n), n) for n in range(1, budget)]
     return Agent(0.5 + cubes.directions(0) / 4, query, predict, budget)
 
 
@@ -90,8 +91,15 @@ def staircase_agent(cubes: Cubes, levels: int) -> Learner | None:
     """The fewest adaptive queries that find `levels`; None if they are too many to build."""
     if levels == 0:
         return covering_learner(cubes, 0)
-    fits = cubes.children * levels <= MAX_NETWORKS
-    return descending_agent(cubes, levels, frugal=True) if fits else None
+    return buildable_agent(cubes, levels, frugal=True)
+
+
+def buildable_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent | None:
+    """`descending_agent`, or None if it is too large to store."""
+    try:
+        return descending_agent(cubes, levels, frugal=frugal)
+    except NetworkTooLarge:
+        return None
 
 
 def covering_learner(cubes: Cubes, levels: int) -> InContext | None:
