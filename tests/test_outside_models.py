@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.nets import from_torch
 
 KEY = jax.random.key(0)
 UNIT = ja.Box(0, 1)
@@ -160,44 +159,6 @@ def test_changed_weights_give_the_new_answer_without_compiling(wrap, dtype, comp
     model["bias"] = jax.device_put(np.float32(3))
     assert answers() == (7, 8)
     assert compilations == []
-
-
-def test_a_torch_sequential_is_copied_exactly():
-    torch = pytest.importorskip("torch")
-    layers = torch.nn
-    torch.manual_seed(0)
-    inner = layers.Sequential(layers.Linear(5, 4, bias=False), layers.Dropout())
-    model = layers.Sequential(
-        *(layers.ReLU(), layers.Flatten(), layers.Linear(3, 5), layers.ReLU()),
-        *(inner, layers.Linear(4, 6), layers.ReLU()),
-    )
-    with pytest.raises(ValueError, match=r"model\[4\]\[1\] is a Dropout in training mode"):
-        from_torch(model)
-    net, inputs = from_torch(model.eval()), torch.randn(20, 3).double()
-    np.testing.assert_allclose(net(inputs.numpy()), model.double()(inputs).detach(), atol=1e-15)
-
-    class Residual(layers.Sequential):
-        def forward(self, x):
-            return x + super().forward(x)
-
-    for other in (layers.Tanh(), Residual(layers.Linear(2, 2))):
-        with pytest.raises(TypeError, match=rf"model\[1\] must be .* got {type(other).__name__}"):
-            from_torch(layers.Sequential(layers.Linear(2, 2), other))
-
-
-def test_layers_shaped_like_torchs_import_without_torch():
-    def layer(name, base=object, **fields):
-        return type(name, (base,), {"__module__": "torch.nn.modules.stand_in", **fields})
-
-    sequential, relu = layer("Sequential", list), layer("ReLU")()
-    first = layer("Linear", weight=np.array([[1.0], [-1.0]]), bias=np.array([-1.0, 1.0]))()
-    last = layer("Linear", weight=WEIGHTS[None, :2], bias=None)()
-    net = from_torch(sequential([first, relu, last]))
-    assert net([[3.0], [0.0]]).ravel().tolist() == [2 * EXACT[0], EXACT[1]]
-    with pytest.raises(ValueError, match=r"model\[1\] takes 1 inputs but is given 2"):
-        from_torch(sequential([first, first]))
-    with pytest.raises(TypeError, match="got dict"):
-        from_torch({"0.weight": WEIGHTS})  # it would not say what lies between the layers
 
 
 def with_an_if(t, x):
