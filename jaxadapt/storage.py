@@ -1,8 +1,10 @@
 """Networks, and learners made of them, in safetensors files. Loading one runs no code.
 
-The metadata holds `format`, `version` and `contents`, a JSON tree that names the tensors.
+The metadata holds `format`, `version`, a checksum of the whole file, and `contents`, a JSON tree
+that names the tensors.
 """
 
+import hashlib
 import json
 import os
 import uuid
@@ -18,7 +20,10 @@ from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.transformer import Transformer, TransformerPredictor
 from jaxadapt.runtime.arguments import Floats, finite_array
 
-FORMAT, VERSION = "jaxadapt", 1
+FORMAT, VERSION = "jaxadapt", 2
+
+# The file's SHA-256 is taken with zeros where it is then written, so it covers the header too.
+_CHECKSUM, _BLANK = "jaxadapt_sha256", "0" * 64
 
 Storable = ReluNet | Transformer | TransformerPredictor | InContext | Agent
 
@@ -40,7 +45,8 @@ def save(path: str | os.PathLike[str], model: Storable) -> None:
     tensors: dict[str, Floats] = {}
     contents = json.dumps(_described("model", model, tensors))
     metadata = {"format": FORMAT, "version": str(VERSION), "contents": contents}
-    data = safetensors.numpy.save(tensors, metadata)
+    data = safetensors.numpy.save(tensors, metadata | {_CHECKSUM: _BLANK})
+    data = data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
 
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -56,20 +62,22 @@ def save(path: str | os.PathLike[str], model: Storable) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, bit for bit."""
+    """Read what `save` wrote, bit for bit. A file that has changed since is refused."""
     source = _as_path(path)
-    source.open("rb").close()  # for Python's own errors about a missing file or a folder
+    data = source.read_bytes()  # once, so that the bytes that are checked are those that are used
     try:
-        opened = safetensors.safe_open(source, "numpy")
+        safetensors.deserialize(data)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{source} is truncated or not a safetensors file: {error}") from None
-    with opened as file:
-        metadata = file.metadata() or {}
-        _require_readable(source, metadata)
-        try:
-            model = _built(json.loads(metadata["contents"]), file)
-        except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-            raise ValueError(f"{source} is damaged: {error!r}") from None
+        raise ValueError(
+            f"{source} is truncated, damaged or not a safetensors file: {error}"
+        ) from None
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    metadata = header.get("__metadata__") or {}
+    _require_readable(source, metadata, data)
+    try:
+        model = _built(json.loads(metadata["contents"]), safetensors.numpy.load(data))
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{source} is damaged: {error!r}") from None
     if not isinstance(model, Storable):
         raise ValueError(f"{source} is damaged: it holds neither a network nor a learner")
     return model
@@ -81,18 +89,25 @@ def _as_path(path: object) -> Path:
     return Path(path)
 
 
-def _require_readable(source: Path, metadata: dict[str, str]) -> None:
+def _require_readable(source: Path, metadata: dict[str, str], data: bytes) -> None:
+    # First, or a flipped bit could pass for another format or version.
+    if (checksum := metadata.get(_CHECKSUM)) is not None:
+        blanked = data.replace(checksum.encode(), _BLANK.encode(), 1)
+        if hashlib.sha256(blanked).hexdigest() != checksum:
+            raise ValueError(f"{source} is damaged: its bytes do not match its checksum")
     if metadata.get("format") != FORMAT:
         raise ValueError(
             f"{source} is a safetensors file that jaxadapt did not write. Read its tensors with "
             "safetensors.numpy.load_file and pass them to ReluNet.from_layers."
         )
-    if (version := metadata.get("version", "")) != str(VERSION):
-        newer = version.isdecimal() and int(version) > VERSION
+    version = metadata.get("version", "")
+    if version.isdecimal() and int(version) > VERSION:
         raise ValueError(
-            f"{source} has format version {version!r}, and this jaxadapt reads version {VERSION}. "
-            + ("Upgrade jaxadapt to load it." if newer else "The file is damaged.")
+            f"{source} has format version {version!r}, and this jaxadapt reads up to version "
+            f"{VERSION}. Upgrade jaxadapt to load it."
         )
+    if version != ("1" if checksum is None else str(VERSION)):  # version 1 had no checksum
+        raise ValueError(f"{source} is damaged: its version, {version!r}, or its checksum is wrong")
 
 
 def _described(name: str, value: Any, tensors: dict[str, Floats]) -> Any:
@@ -127,10 +142,10 @@ def _arguments(model: Storable) -> tuple[str, dict[str, Any]]:
             return "Agent", {name: getattr(model, name) for name in names}
 
 
-def _built(node: Any, file: Any) -> Any:
+def _built(node: Any, tensors: dict[str, Floats]) -> Any:
     if isinstance(node, dict):
-        arguments = {key: _built(part, file) for key, part in node.items() if key != "kind"}
+        arguments = {key: _built(part, tensors) for key, part in node.items() if key != "kind"}
         return _CONSTRUCTORS[node["kind"]](**arguments)
     if isinstance(node, list):
-        return [_built(item, file) for item in node]
-    return file.get_tensor(node) if isinstance(node, str) else node
+        return [_built(item, tensors) for item in node]
+    return tensors[node] if isinstance(node, str) else node

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 from itertools import pairwise
@@ -71,6 +72,26 @@ def test_a_version_1_file_still_loads():
     assert (agent.budget, agent.size) == (2, 6)
 
 
+def test_every_flipped_bit_is_refused(path):
+    ja.save(path, ja.load(VERSION_1))
+    data = path.read_bytes()
+    for bit in range(8 * len(data)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        with pytest.raises(ValueError, match="damaged"):
+            ja.load(path)
+
+
+def test_a_file_is_safetensors_with_the_documented_checksum(path):
+    ja.save(path, MODELS["net"])
+    with safetensors.safe_open(path, "numpy") as file:
+        checksum, weights = file.metadata()["jaxadapt_sha256"], file.get_tensor("model.layers.0.0")
+    assert np.array_equal(weights, MODELS["net"].layers[0][0])
+    blanked = path.read_bytes().replace(checksum.encode(), b"0" * 64)
+    assert hashlib.sha256(blanked).hexdigest() == checksum
+
+
 def test_every_truncation_is_refused(path):
     data = VERSION_1.read_bytes()
     for length in range(len(data)):
@@ -90,8 +111,8 @@ def test_foreign_files_are_refused(path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    rewrite(path, version="2")
-    with pytest.raises(ValueError, match=r"version '2'.*Upgrade"):
+    rewrite(path, version="3")
+    with pytest.raises(ValueError, match=r"version '3'.*Upgrade"):
         ja.load(path)
 
 
@@ -99,6 +120,7 @@ def test_a_newer_file_asks_for_an_upgrade(path):
     "damage",
     [
         {"version": "one"},
+        {"version": "2"},
         {"contents": "{"},
         {"contents": "3"},
         {"contents": json.dumps({"kind": "Forest"})},
