@@ -1,5 +1,9 @@
 """Small studies that share their compiled code."""
 
+from typer.testing import CliRunner
+
+from jaxadapt.cli import app
+
 SCRIPT = """
 import jaxadapt as ja
 import numpy as np
@@ -44,6 +48,10 @@ def write(folder, text=LINES, script=SCRIPT):
     (folder / "mine.py").write_text(script)
     (folder / "study.toml").write_text(text)
     return folder / "study.toml"
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def edit(path, old, new):

@@ -8,19 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from studies import ERRORS, SWEEP, edit, write
-from typer.testing import CliRunner
+from studies import ERRORS, SWEEP, command, edit, write
 
 import jaxadapt as ja
 from jaxadapt import paper, study
-from jaxadapt.cli import app
 from jaxadapt.regimes.training import Trained
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def tamper(results, change):

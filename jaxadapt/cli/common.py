@@ -15,13 +15,17 @@ CHECK_FAILED, BAD_USAGE = 1, 2
 
 @contextmanager
 def reported_errors() -> Iterator[None]:
-    """Show the message of an expected error, without a traceback."""
+    """Show the message of an expected error, or of one in the user's code, without a traceback."""
     from jaxadapt.measure.results import MeasurementError
     from jaxadapt.regimes.comparison import Contradiction
+    from jaxadapt.runtime.blame import in_users_code, one_line
 
     try:
         yield
-    except (ValueError, TypeError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+    except (Exception, SystemExit) as error:
         failed = isinstance(error, MeasurementError | Contradiction)
+        users = in_users_code(error) and not failed
+        if not (users or isinstance(error, ValueError | TypeError | OSError)):
+            raise
+        typer.echo(f"Error: {one_line(error) if users else error}", err=True)
         raise typer.Exit(CHECK_FAILED if failed else BAD_USAGE) from error

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -30,17 +29,16 @@ def compare(
     """Ask whether adaptive queries help on a family of your own."""
     import jaxadapt
     from jaxadapt.cli.tables import show_comparison
-    from jaxadapt.loading import load_named
+    from jaxadapt.loading import UserCode
     from jaxadapt.records import comparison_record, to_json
 
-    load = partial(load_named, folder=Path(), scripts={})
     # Whatever the user's code prints must not end up in the JSON.
-    with reported_errors(), redirect_stdout(sys.stderr):
+    with reported_errors(), redirect_stdout(sys.stderr), UserCode(Path()) as code:
         comparisons = jaxadapt.compare(
-            load(family),
+            code.load(family),
             queries,
             weights or None,
-            learners={name: load(name) for name in learner or []},
+            learners={name: code.load(name) for name in learner or []},
             candidates=candidates,
             seconds=seconds,
             seed=seed,

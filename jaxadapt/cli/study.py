@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxadapt.cli.common import CHECK_FAILED, reported_errors
+from jaxadapt.cli.common import BAD_USAGE, CHECK_FAILED, reported_errors
 
 
 def run(
@@ -31,9 +31,10 @@ def run(
         summary = study.run(path, results, retry_failed=retry_failed, on_record=_show)
     typer.echo(summary)
     if summary.failed:
-        typer.echo(f"The first failure: {summary.failed[0]['error']}", err=True)
+        typer.echo(f"The first failure: {_failure(summary.failed[0])}", err=True)
         typer.echo("Pass --retry-failed to make the failed runs again.", err=True)
-        raise typer.Exit(CHECK_FAILED)
+        broken = any(record.get("broken_code") for record in summary.failed)
+        raise typer.Exit(BAD_USAGE if broken else CHECK_FAILED)
 
 
 def replay(
@@ -46,7 +47,12 @@ def replay(
         report = study.replay(path)
     typer.echo(report)
     if not report:
-        raise typer.Exit(CHECK_FAILED)
+        raise typer.Exit(BAD_USAGE if report.broken_code else CHECK_FAILED)
+
+
+def _failure(record: dict[str, Any]) -> str:
+    error = " ".join(record["error"].split())
+    return f"{error} ({place})" if (place := record.get("error_at")) else error
 
 
 def _show(record: dict[str, Any]) -> None:
@@ -55,7 +61,7 @@ def _show(record: dict[str, Any]) -> None:
     from jaxadapt.study import Run
 
     if record["status"] == "failed":
-        outcome = f"failed with {record['error']}"
+        outcome = f"failed with {_failure(record)}"
     elif "comparison" in record:
         kinds = [kind for kind in ("general", "realizable") if kind in record]
         outcome = ", ".join(f"{k} {record[k]} ({record[f'{k}.strength']})" for k in kinds)

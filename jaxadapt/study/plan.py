@@ -33,15 +33,16 @@ class Plan:
 
     path: Path
     runs: list[Run]
-    sources: Sources
 
     @classmethod
-    def of(cls, path: Path) -> "Plan":
+    def of(cls, path: Path, sources: Sources) -> "Plan":
         """Read a study and check its keys. This runs the scripts that it names."""
-        sources = Sources(path.parent)
+        combined = combinations(path)
+        for combination in combined:  # first, or a script could import an old copy of a module
+            sources.fingerprints(combination)
         tables: dict[str, Settings] = {}  # many runs share each table
         runs: dict[str, Run] = {}
-        for combination in combinations(path):
+        for combination in combined:
             settings = {}
             for place, table in combination.items():
                 if (key := repr((place, table))) not in tables:
@@ -49,7 +50,7 @@ class Plan:
                 settings[place] = tables[key]
             run = Run(settings, sources.fingerprints(settings))
             runs.setdefault(run.id, run)
-        return cls(path, list(runs.values()), sources)
+        return cls(path, list(runs.values()))
 
     def __repr__(self) -> str:
         return f"{self.path.name}: {len(self.runs):,} runs"

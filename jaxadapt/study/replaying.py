@@ -19,6 +19,7 @@ from jaxadapt.regimes.comparison import ROUNDING
 from jaxadapt.regimes.indistinguishable.oracle import queries_only
 from jaxadapt.regimes.indistinguishable.replay import Replay
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.blame import is_broken_code, one_line
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import progress
 from jaxadapt.storage import load
@@ -41,6 +42,8 @@ class Replayed:
     """Witnesses of learners that `compare` fitted as Python functions, which no file holds."""
     broken: list[str] = field(default_factory=list)
     """For each run with a witness that does not hold, which run and why."""
+    broken_code: bool = False
+    """Whether one of those could not be recomputed for a mistake in the user's code."""
 
     def __bool__(self) -> bool:
         return not self.broken
@@ -60,7 +63,8 @@ def replay(path: str | os.PathLike[str]) -> Replayed:
     if not records:
         raise ValueError(f"{results} holds no successful run to replay")
     study = Path(path).absolute() if is_study(path) else results.parent / records[-1]["study"]
-    return replayed(records, Workshop(Sources(study.parent), Kept(results, writable=False)))
+    with Sources(study.parent) as sources:
+        return replayed(records, Workshop(sources, Kept(results, writable=False)))
 
 
 def replayed(records: list[Record], workshop: Workshop) -> Replayed:
@@ -74,7 +78,8 @@ def replayed(records: list[Record], workshop: Workshop) -> Replayed:
             if fault := _fault(record, workshop, report):
                 report.broken.append(f"{_title(record)}: {fault}{note}")
         except Exception as error:
-            report.broken.append(f"{_title(record)}: {type(error).__name__}: {error}")
+            report.broken.append(f"{_title(record)}: {one_line(error)}")
+            report.broken_code |= is_broken_code(error)
     return report
 
 

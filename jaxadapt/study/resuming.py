@@ -8,9 +8,12 @@ from jaxadapt.study.journal import Journal
 from jaxadapt.study.kept import Kept
 from jaxadapt.study.plan import Plan, difference
 from jaxadapt.study.replaying import replayed
+from jaxadapt.study.sources import Sources
 
 
-def finished(plan: Plan, journal: Journal, retry_failed: bool) -> dict[str, Record]:
+def finished(
+    plan: Plan, sources: Sources, journal: Journal, retry_failed: bool
+) -> dict[str, Record]:
     """Open `journal` and give the runs that need not be made, by id. A refusal changes nothing."""
     journal.open()
     kept = Kept(journal.path, writable=False)
@@ -26,7 +29,7 @@ def finished(plan: Plan, journal: Journal, retry_failed: bool) -> dict[str, Reco
         for record in results:
             kept.require(record["kept"])
         if len(latest) < len(wanted):
-            _require_reproducible(results, Workshop(plan.sources, kept))
+            _require_reproducible(results, Workshop(sources, kept))
     except ValueError as error:
         raise ValueError(
             f"cannot add to {journal.path}: {error}. Undo the change, give the study another "

@@ -13,6 +13,7 @@ from pathlib import Path
 from jaxadapt.core.learners import Learner
 from jaxadapt.records import Record
 from jaxadapt.regimes.comparison import Comparison
+from jaxadapt.runtime.blame import is_broken_code, where
 from jaxadapt.runtime.hosts import OutOfStep, on_all, on_first, require_same
 from jaxadapt.runtime.progress import progress
 from jaxadapt.study.building import Workshop
@@ -23,8 +24,8 @@ from jaxadapt.study.measuring import environment, measured, result_record
 from jaxadapt.study.plan import Plan, Run
 from jaxadapt.study.product import flat
 from jaxadapt.study.resuming import finished
-from jaxadapt.study.sources import digest
-from jaxadapt.study.vetting import check
+from jaxadapt.study.sources import Sources, digest
+from jaxadapt.study.vetting import vetted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,18 +61,30 @@ def run(
     called with each line once it is on the disk. Under `jax.distributed` every process calls
     this, and process 0 alone writes.
     """
-    plan = on_all("a study", lambda: check(path))
+    study = Path(path).absolute()
+    with Sources(study.parent) as sources:
+        plan = on_all("a study", lambda: vetted(study, sources))
+        return _run(plan, sources, results, retry_failed, on_record)
+
+
+def _run(
+    plan: Plan,
+    sources: Sources,
+    results: str | os.PathLike[str] | None,
+    retry_failed: bool,
+    on_record: Callable[[Record], None] | None,
+) -> Summary:
     checksum = int(digest([run.id for run in plan.runs])[:8], 16)
     require_same("studies", checksum, "Give each the same files.")
     target = Path(results or plan.path.with_suffix(".jsonl")).resolve()
     if target.suffix != ".jsonl":
         raise ValueError(f"results must name a .jsonl file, got {results}")
-    workshop = Workshop(plan.sources, Kept(target, writable=True))
+    workshop = Workshop(sources, Kept(target, writable=True))
     study = Path(os.path.relpath(plan.path, target.parent)).as_posix()
     learners = Counter(_origin(table) for table in _distinct_learners(plan))
 
     with closing(Journal(target)) as journal:
-        latest = on_first("saved runs", lambda: finished(plan, journal, retry_failed))
+        latest = on_first("saved runs", lambda: finished(plan, sources, journal, retry_failed))
         pending = [run for run in plan.runs if run.id not in latest]
         for run in progress(pending, plan.path.name):
             origin = _origin(run.settings.get("learner", {}))
@@ -117,6 +130,7 @@ def _attempt(
         raise
     except (Exception, SystemExit) as error:
         outcome = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+        outcome |= {"error_at": where(error), "broken_code": is_broken_code(error)}
     outcome |= {"elapsed": time.perf_counter() - start, **environment(run.settings["measure"])}
     return outcome, files, fitted
 

@@ -1,0 +1,1 @@
+"""A package that the study names as a module."""
