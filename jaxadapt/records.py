@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import OrderedDict, defaultdict
 from dataclasses import asdict
 from typing import Any
 
@@ -18,8 +19,34 @@ Record = dict[str, Any]
 
 
 def to_json(record: Any, indent: int | None = 2) -> str:
-    """A task that is a pytree of the user's own type is written as the list of its leaves."""
-    return json.dumps(record, indent=indent, allow_nan=False, default=jax.tree.leaves)
+    return json.dumps(record, indent=indent, allow_nan=False)
+
+
+def point_record(tree: Any) -> Any:
+    """A task or an input, with its numbers in the order of its leaves, which replay relies on.
+
+    A pytree of the user's own type is written as the list of its leaves.
+
+    >>> point_record({(0, 1): 0.5, (0, 0): None})
+    {'(0, 0)': None, '(0, 1)': 0.5}
+    """
+    return _as_json(plain(tree))
+
+
+def _as_json(node: Any) -> Any:
+    if node is None or isinstance(node, int | float):
+        return node
+    if type(node) in (dict, defaultdict, OrderedDict):
+        entries = {_key_text(key): _as_json(value) for key, value in node.items()}
+        if len(entries) == len(node):  # or two keys read alike
+            return entries
+    elif type(node) in (list, tuple) or (isinstance(node, tuple) and hasattr(node, "_fields")):
+        return [_as_json(item) for item in node]
+    return jax.tree.leaves(node)
+
+
+def _key_text(key: Any) -> str:
+    return json.dumps(key) if isinstance(key, int | float | None) else str(key)
 
 
 def bracket_record(bracket: Bracket) -> Record:
@@ -31,7 +58,7 @@ def bracket_record(bracket: Bracket) -> Record:
 
 
 def witness_record(witness: Witness) -> Record:
-    place = {"task": plain(witness.task), "x": plain(witness.x)}
+    place = {"task": point_record(witness.task), "x": point_record(witness.x)}
     return place | {"prediction": witness.prediction, "target": witness.target}
 
 

@@ -1,6 +1,8 @@
 """What a study measures and saves, its replay, and the examples."""
 
 import json
+import ntpath
+import os
 import re
 import shutil
 from pathlib import Path
@@ -85,6 +87,70 @@ zero = ja.InContext([], lambda context, x: 0.0)
     text = f'[family]\nuse = "mine.py:odd"\n[learner]\nuse = "mine.py:zero"{SWEEP}'
     assert study.run(path := write(tmp_path, text, script)).records[0]["lower"] == 14
     assert study.replay(path).held == 1
+
+
+TREES = {
+    "None": None,
+    "{'a': None, 'b': (UNIT, None, [FIVE])}": {"a": None, "b": [1, None, [5]]},
+    "{(1, 0): FIVE, (0, 2): UNIT}": {"(0, 2)": 1, "(1, 0)": 5},
+    "{10: FIVE, 9: {0.5: UNIT}, 8: {None: None}}": {"8": {"null": None}, "9": {"0.5": 1}, "10": 5},
+    "{b'z': FIVE, b'a': {frozenset(): UNIT}}": {"b'a'": {"frozenset()": 1}, "b'z'": 5},
+    "{np.int64(3): [FIVE, UNIT]}": {"3": [5, 1]},
+    "OrderedDict([('z', UNIT), (Side.LEFT, FIVE)])": {"z": 1, "Side.LEFT": 5},
+    "OrderedDict([(1, UNIT), ('1', FIVE)])": [1, 5],
+    "defaultdict(list, {(2,): FIVE, (1,): Pair(None, UNIT)})": {"(1,)": [None, 1], "(2,)": 5},
+    "Backwards(first=FIVE, second=UNIT)": [1, 5],
+}
+TREE_SCRIPT = """
+import enum, jax, jaxadapt as ja, numpy as np
+from collections import OrderedDict, defaultdict, namedtuple
+Pair, Side = namedtuple("Pair", "a b"), enum.Enum("Side", "LEFT")
+class Backwards(dict):
+    pass
+jax.tree_util.register_pytree_node(
+    Backwards,
+    lambda d: ((d["second"], d["first"]), None),
+    lambda _, leaves: Backwards(first=leaves[1], second=leaves[0]),
+)
+UNIT, FIVE = ja.Integers(2), ja.Box(4, 5)
+family = ja.Family(lambda t, x: sum(jax.tree.leaves(t)) * x, TASKS, ja.Box(0, 1))
+zero = ja.InContext([], lambda context, x: 0.0)
+"""
+
+
+@pytest.mark.parametrize(("tasks", "saved"), TREES.items(), ids=TREES)
+def test_a_task_may_hold_none_and_keys_of_any_type(tmp_path, tasks, saved):
+    text = '[family]\nuse = "mine.py:family"\n[learner]\nuse = "mine.py:zero"\n'
+    text += f'[[measure]]\nuse = "indistinguishable"{SWEEP.replace("[measure]", "[[measure]]")}'
+    path = write(tmp_path, text, TREE_SCRIPT.replace("TASKS", tasks))
+    pair, swept = study.run(path).records
+    assert swept["witness"]["task"] == saved
+    assert [pair["lower"], swept["lower"]] == pytest.approx([1, 6] if saved else [0, 0])
+    edit(path, "inputs = 16", "inputs = [16, 8]")
+    assert study.run(path).ran == 1
+    assert study.replay(path).held == 3
+
+
+def test_compare_writes_such_a_task_as_json(tmp_path):
+    write(tmp_path, script=TREE_SCRIPT.replace("TASKS", "{(0, 1): (UNIT, None), (0, 0): FIVE}"))
+    family, zero = f"{tmp_path}/mine.py:family", f"{tmp_path}/mine.py:zero"
+    result = command("compare", family, "--learner", zero, "--queries", 0, "--seconds", 1, "--json")
+    learners = json.loads(result.stdout)["comparisons"][0]["learners"]
+    (task,) = (entry["witness"]["task"] for entry in learners if entry["name"] == zero)
+    assert task == {"(0, 0)": 5, "(0, 1)": [1, None]}
+
+
+def test_the_results_may_be_on_another_drive(tmp_path, monkeypatch):
+    relpath, results = os.path.relpath, tmp_path / "drive" / "results.jsonl"
+
+    def on_windows(path, start=os.curdir):
+        return ntpath.relpath("C:/", "D:/") if start == results.parent else relpath(path, start)
+
+    monkeypatch.setattr(os.path, "relpath", on_windows)
+    assert command("run", path := write(tmp_path), "--results", results).exit_code == 0
+    assert study.read(results)[0]["study"] == path.as_posix()
+    assert study.run(path, results).ran == 0
+    assert study.replay(results).held == 4
 
 
 TABLE = """

@@ -13,9 +13,15 @@ from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.certify import Certificate
-from jaxadapt.measure.results import plain
 from jaxadapt.nets.relu_net import ReluNet, rectify
-from jaxadapt.records import Record, bracket_record, comparison_record, to_json, witness_record
+from jaxadapt.records import (
+    Record,
+    bracket_record,
+    comparison_record,
+    point_record,
+    to_json,
+    witness_record,
+)
 from jaxadapt.regimes.comparison import Comparison
 from jaxadapt.regimes.indistinguishable import TwoTasks
 from jaxadapt.runtime.hosts import on_this_host
@@ -46,14 +52,15 @@ def result_record(result: Any) -> Record:
             columns |= {f"{name}.{end}": regime[end] for end in ends}
         record = columns | {"comparison": record}
     elif isinstance(result, TwoTasks):
-        pair = {"tasks": plain(result.tasks), "x": plain(result.x), "values": result.values}
-        record = bracket_record(result) | {"witness": pair | {"mismatch": result.mismatch}}
+        pair = {"tasks": point_record(result.tasks), "x": point_record(result.x)}
+        pair |= {"values": result.values, "mismatch": result.mismatch}
+        record = bracket_record(result) | {"witness": pair}
     else:
         record = bracket_record(result) | {"witness": witness_record(result.witness)}
         record["exhaustive"] = result.exhaustive
         if isinstance(result, Certificate):
             record |= {"stopped": result.stopped, "boxes": result.boxes}
-    # A task may be any pytree, and one that JSON does not know is written as its leaves.
+    # Just as it will be read back.
     return dict(json.loads(to_json(record)))
 
 

@@ -150,8 +150,8 @@ def _row(region: Any, saved: Any) -> Floats:
 
 def _numbers(value: Any) -> Iterator[float]:
     """In the order of the text, which is that of the task's leaves."""
-    if not isinstance(value, dict | list):
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers(item)
+    elif value is not None:  # which in a pytree is no leaf
         yield value
-        return
-    for item in value.values() if isinstance(value, dict) else value:
-        yield from _numbers(item)

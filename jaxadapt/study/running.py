@@ -80,7 +80,7 @@ def _run(
     if target.suffix != ".jsonl":
         raise ValueError(f"results must name a .jsonl file, got {results}")
     workshop = Workshop(sources, Kept(target, writable=True))
-    study = Path(os.path.relpath(plan.path, target.parent)).as_posix()
+    study = _seen_from(target.parent, plan.path)
     learners = Counter(_origin(table) for table in _distinct_learners(plan))
 
     with closing(Journal(target)) as journal:
@@ -94,6 +94,13 @@ def _run(
             if on_record:
                 on_record(latest[run.id])
     return Summary(target, [latest[run.id] for run in plan.runs], len(pending))
+
+
+def _seen_from(folder: Path, path: Path) -> str:
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # no relative path leads to another Windows drive
+        return path.as_posix()
 
 
 def _distinct_learners(plan: Plan) -> list[Record]:
