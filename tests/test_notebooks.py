@@ -1,8 +1,9 @@
 """Each notebook runs at smaller settings, and its results are what its prose says."""
 
+import shutil
 import subprocess
 import sys
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -119,6 +120,7 @@ def install(monkeypatch):
 
         def pip(command, **_):
             asked.append(command[-1])
+            run.pins = [word for word in command if "==" in word]
             return SimpleNamespace(returncode=status, stderr="no such repository")
 
         found = [SimpleNamespace(name=name) for name in packages]
@@ -142,6 +144,13 @@ def test_the_first_cell_installs_from_the_source_with_the_right_extra(install, t
     assert install("", ["jaxadapt"]) == []
 
 
+def test_the_first_cell_keeps_what_is_loaded_but_for_jax(install, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", import_module("matplotlib"))
+    monkeypatch.delitem(sys.modules, "scipy", raising=False)
+    install(tmp_path)
+    assert install.pins == [f"{name}=={metadata.version(name)}" for name in ("matplotlib", "numpy")]
+
+
 @pytest.mark.parametrize("source", ["", "jaxadapt", "missing.whl"])
 def test_the_first_cell_never_installs_by_name(install, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -155,3 +164,39 @@ def test_the_first_cell_reports_pip_and_a_stale_jax(install, tmp_path, monkeypat
     monkeypatch.setattr(sys.modules["jax"], "__version__", "0.7.2")
     with pytest.raises(RuntimeError, match="older jax is still loaded"):
         install(tmp_path)
+
+
+def test_a_lost_runtime_costs_the_study_one_run(tmp_path, monkeypatch):
+    """On a pretended Drive that, like Colab's, is sure to keep only what was flushed."""
+    cloud, mounted, flushed = tmp_path / "cloud", tmp_path / "drive", []
+    (cloud / "MyDrive").mkdir(parents=True)
+
+    def flush_and_unmount():
+        flushed.append(mounted)
+        if len(flushed) == 4:  # after the download and two runs
+            shutil.rmtree(mounted)
+            raise KeyboardInterrupt
+        shutil.rmtree(cloud)
+        mounted.rename(cloud)
+
+    drive = SimpleNamespace(
+        mount=lambda path: shutil.copytree(cloud, path), flush_and_unmount=flush_and_unmount
+    )
+    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(drive=drive))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def runtime():
+        notebook, names = NOTEBOOKS["5_accelerator"], {}
+        settings = tagged(notebook, "parameters")
+        for cell in notebook.cells[settings : settings + 2]:
+            exec(cell.source, names)
+        names |= {"side": 32, "ACCURACIES": [0.5, 0.2, 0.1], "DRIVE_FOLDER": "studies"}
+        exec(notebook.cells[tagged(notebook, "study")].source, names)
+        names["plt"].close()
+        return names["summary"]
+
+    with pytest.raises(KeyboardInterrupt):
+        runtime()
+    assert runtime().ran == 1
+    assert len((cloud / "MyDrive/studies/accuracy/accuracy.jsonl").read_text().splitlines()) == 3
