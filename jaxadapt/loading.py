@@ -100,12 +100,8 @@ class UserCode:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         """Python calls this for each module that is not loaded. It answers for the user's."""
-        if path is None and name not in self._bound:
-            # The user's too, if it is from a folder that a script has put on the path.
-            added = {Path(entry).resolve() for entry in sys.path if entry not in self._path}
-            found = _on_path(name, sys.path) if added else None
-            if found and (root := _location(found).parent).resolve() in added:
-                self._bind({} if is_installed(root) else {name: found})
+        if path is None:
+            self._follow_path(name)
         if (top := self._bound.get(name.partition(".")[0])) is None:
             return None
         spec = copy.copy(top) if path is None else PathFinder.find_spec(name, path)
@@ -150,6 +146,19 @@ class UserCode:
                 if spec and _location(spec).parent == folder:
                     offers[name] = spec
         self._activate(folder)
+
+    def _follow_path(self, name: str) -> None:
+        """Bind `name` if it leads to a folder that a script has put on the path."""
+        added = {Path(entry).resolve() for entry in sys.path if entry not in self._path}
+        if not (found := _on_path(name, sys.path) if added else None):
+            return
+        root, old = _location(found).parent, self._bound.get(name)
+        if root.resolve() not in added or is_installed(root) or (old and root in self._offered):
+            return
+        for offers in self._offered.values():
+            if old and offers.get(name) is old:
+                offers[name] = found
+        self._bind({name: found})
 
     def _activate(self, folder: Path) -> None:
         self._bind(self._offered.get(folder, {}))

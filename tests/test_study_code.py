@@ -161,6 +161,14 @@ def test_a_data_folder_may_have_a_librarys_name(tmp_path):
     assert errors(plan(project(tmp_path, 0, body))) == [2]
 
 
+def test_a_script_may_put_a_checkout_beside_it_on_the_path(tmp_path):
+    (package := tmp_path / "clone" / "clone").mkdir(parents=True)
+    (package / "__init__.py").write_text("G = 4.0")
+    body = "import sys\nsys.path.insert(0, __file__[:-7] + 'clone')\n"
+    body += "def gain():\n    from clone import G\n    return G"
+    assert errors(plan(project(tmp_path, 0, body), learner="mine.py:learner")) == [8]
+
+
 def test_code_in_no_file_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cells", ModuleType("cells"))
     with pytest.raises(ValueError, match="cells is in no file"):

@@ -1,5 +1,6 @@
 """The runs of a study, each with an identity that covers all that decides its result."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +40,8 @@ class Plan:
         """Read a study and check its keys. This runs the scripts that it names."""
         combined = combinations(path)
         for combination in combined:  # first, or a script could import an old copy of a module
-            sources.fingerprints(combination)
+            with suppress(OSError):  # the checks below say what is wrong
+                sources.fingerprints(combination)
         tables: dict[str, Settings] = {}  # many runs share each table
         runs: dict[str, Run] = {}
         for combination in combined:
