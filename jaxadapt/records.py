@@ -19,13 +19,12 @@ Record = dict[str, Any]
 
 
 def to_json(record: Any, indent: int | None = 2) -> str:
-    return json.dumps(record, indent=indent, allow_nan=False)
+    """A task that is a pytree of the user's own type is written as the list of its leaves."""
+    return json.dumps(record, indent=indent, allow_nan=False, default=jax.tree.leaves)
 
 
 def point_record(tree: Any) -> Any:
     """A task or an input, with its numbers in the order of its leaves, which replay relies on.
-
-    A pytree of the user's own type is written as the list of its leaves.
 
     >>> point_record({(0, 1): 0.5, (0, 0): None})
     {'(0, 0)': None, '(0, 1)': 0.5}
@@ -42,7 +41,7 @@ def _as_json(node: Any) -> Any:
             return entries
     elif type(node) in (list, tuple) or (isinstance(node, tuple) and hasattr(node, "_fields")):
         return [_as_json(item) for item in node]
-    return jax.tree.leaves(node)
+    return jax.tree.leaves(node)  # even of a subclass of dict, which may flatten in its own order
 
 
 def _key_text(key: Any) -> str:

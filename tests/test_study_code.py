@@ -201,7 +201,7 @@ SLIPS = {
 
 def assert_named(result, cause, place):
     assert (result.exit_code, type(result.exception)) == (2, SystemExit)
-    line = result.stderr.splitlines()[0]
+    line = result.stderr.partition("\n")[0]
     assert cause in line
     assert place in line
 
