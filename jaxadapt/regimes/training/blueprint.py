@@ -26,6 +26,7 @@ class Parameters(NamedTuple):
     predictor: list[Any]
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Blueprint:
     """The shape of a learner. It is in-context if it has no `query_map`."""

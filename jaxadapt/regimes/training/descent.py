@@ -1,6 +1,5 @@
 """The compiled work of a round, for all seeds side by side under `vmap`."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +28,7 @@ class Seeds(NamedTuple):
     """For each step, indices into `tasks` and `inputs`."""
 
 
-@partial(compiled, static=("blueprint",))
+@compiled
 def pool_errors(
     blueprint: Blueprint, family: ScaledFamily, parameters: Parameters, tasks: Any, inputs: Any
 ) -> Any:
@@ -37,7 +36,7 @@ def pool_errors(
     return jax.vmap(blueprint.errors, (0, None, 0, 0))(parameters, family, tasks, inputs)
 
 
-@partial(compiled, static=("blueprint",))
+@compiled
 def descend(blueprint: Blueprint, family: ScaledFamily, stage: Stage, axes: Any, own: Seeds) -> Any:
     """Every seed's parameters and optimiser states after a round, which blurs along `axes`."""
 
