@@ -4,7 +4,7 @@ import os
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cache
 from itertools import chain, islice
 from operator import itemgetter
@@ -18,6 +18,7 @@ from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.programs import as_numpy
+from jaxadapt.runtime.settings import ThreadPool
 from jaxadapt.runtime.unbatched import LAPACK
 
 _MAX_THREADS = 32
@@ -52,10 +53,10 @@ def map_calls(
 
 def tiles(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """`rows` in pieces of one size, so that they share compiled code. The last row fills up."""
-    return [
-        rows[np.minimum(np.arange(start, start + size), len(rows) - 1)]
-        for start in range(0, len(rows), size)
-    ]
+    pieces = [rows[start : start + size] for start in range(0, len(rows), size)]
+    if short := len(rows) % size:
+        pieces[-1] = pieces[-1][np.minimum(np.arange(size), short - 1)]
+    return pieces
 
 
 def runs_alone(shared: Any) -> bool:
@@ -77,7 +78,7 @@ def _threaded(
 
     def call(arguments: Sequence[Any]) -> Any:
         with precision.active():
-            return jax.tree.map(np.asarray, _on_one_device(function)(shared, *arguments))
+            return jax.tree.map(np.asarray, compiled(function)(shared, *arguments))
 
     opening = list(islice(calls, 2))
     if len(opening) < 2:  # not worth a thread
@@ -86,7 +87,7 @@ def _threaded(
     with precision.active():
         shared = jax.device_put(shared)
     pending: deque[Future[Any]] = deque()
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPool(threads)
     try:
         for arguments in chain(opening, calls):
             pending.append(pool.submit(call, arguments))
@@ -144,9 +145,6 @@ def _checksum(tree: Any) -> int:
     for array in map(as_numpy, jax.tree.leaves(tree)):
         total = zlib.crc32(array.tobytes(), zlib.crc32(str(array.shape).encode(), total))
     return total
-
-
-_on_one_device = cache(compiled)
 
 
 @cache

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.settings import STANDARD, using
 
 Value = TypeVar("Value")
 
@@ -103,6 +104,7 @@ def _gathered(what: str, value: Any) -> list[Any]:
     return [pickle.loads(row.tobytes()) for row in rows]
 
 
+@using(STANDARD)
 def _rows_of_all(row: np.ndarray) -> np.ndarray:
     """Each process's row. Unlike `process_allgather`, it waits for every local device."""
     mesh = Mesh(np.array(jax.devices()), "calls")

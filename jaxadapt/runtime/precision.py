@@ -13,6 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from numpy.typing import DTypeLike
 
 from jaxadapt.runtime.hosts import spans_hosts
+from jaxadapt.runtime.settings import STANDARD, active_device, host_device, using
 
 _callers_x64: ContextVar[bool | None] = ContextVar("callers_x64", default=None)
 
@@ -36,15 +37,19 @@ class Precision:
 
     @classmethod
     def host(cls) -> "Precision":
-        """Float64 on the CPU, where every witness is confirmed."""
-        return cls(np.dtype(np.float64), jax.local_devices(backend="cpu")[0])
+        """Float64 on the CPU, where every witness is confirmed. Without a CPU backend, a GPU."""
+        device = host_device() or active_device()
+        if device.platform not in ("cpu", "gpu"):
+            raise PrecisionError(
+                f"a {device.platform} has no float64, and JAX was started without the CPU. "
+                f"Unset JAX_PLATFORMS, or set JAX_PLATFORMS={device.platform},cpu."
+            )
+        return cls(np.dtype(np.float64), device)
 
     @classmethod
     def choose(cls, dtype: DTypeLike | None) -> "Precision":
         """What `dtype=` asks for. A TPU has no float64, so there it means the host."""
-        default = jax.config.jax_default_device  # type: ignore[attr-defined]
-        if default is None or isinstance(default, str):
-            default = jax.local_devices(backend=default)[0]
+        default = active_device()
         on_tpu = default.platform == "tpu"
         if dtype is None:
             dtype = np.float32 if on_tpu else np.float64
@@ -67,13 +72,14 @@ class Precision:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Compute in this precision. Threads do not inherit it, so each enters it itself."""
+        """Compute in this precision, with the standard settings. Only this thread is affected."""
         token = _callers_x64.set(caller_has_x64())
         try:
             with (
                 jax.enable_x64(self.dtype == np.float64),
                 jax.default_matmul_precision("highest"),  # accelerators default to fewer bits
                 jax.default_device(self.device),
+                using(STANDARD),
             ):
                 yield
         finally:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
+from jaxadapt.runtime.settings import active_device
 from jaxadapt.runtime.unbatched import LAPACK, unbatched
 
 _COSTLY = {"sin", "cos", "tan", "atan2", "exp", "log", "log1p", "pow", "tanh", "logistic", "erf"}
@@ -28,7 +29,7 @@ class Program:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Program):
+        if not isinstance(other, Program) or self._hash != other._hash:
             return False
         # Every call of compiled code compares programs. Sharing one structure makes that instant.
         mine, theirs = self._structure, other._structure
@@ -38,7 +39,7 @@ class Program:
 
     def __call__(self, *arguments: Any) -> list[Any]:
         function = partial(jax.core.eval_jaxpr, self.jaxpr, ())
-        if self.primitives & LAPACK and jax.default_backend() == "cpu":
+        if self.primitives & LAPACK and active_device().platform == "cpu":
             return unbatched(function)(*arguments)
         return function(*arguments)
 

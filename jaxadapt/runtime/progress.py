@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, as_completed
 from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
 
 from tqdm import tqdm
+
+from jaxadapt.runtime.settings import ThreadPool
 
 Item = TypeVar("Item")
 
@@ -29,9 +31,14 @@ def progress(items: Iterable[Item], label: str, total: int | None = None) -> Ite
 def side_by_side(jobs: Sequence[Callable[[], Item]], label: str) -> list[Item]:
     """The jobs' results, from a thread for each core. An error soon stops the other jobs."""
     abandoned = Event()
-    pool = ThreadPoolExecutor(os.cpu_count(), initializer=_abandoned.set, initargs=(abandoned,))
+
+    def run(job: Callable[[], Item]) -> Item:
+        _abandoned.set(abandoned)
+        return job()
+
+    pool = ThreadPool(os.cpu_count())
     try:
-        futures = [pool.submit(job) for job in jobs]
+        futures = [pool.submit(run, job) for job in jobs]
         for future in progress(as_completed(futures), label, len(futures)):
             future.result()
         return [future.result() for future in futures]
