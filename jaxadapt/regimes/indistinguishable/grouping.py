@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxadapt.measure.grid import Grid, Indices
 from jaxadapt.measure.problem import Problem
-from jaxadapt.regimes.indistinguishable.oracle import contexts, tabulate
+from jaxadapt.regimes.indistinguishable.oracle import answers_of, tabulate
 from jaxadapt.regimes.indistinguishable.rounding import rounding_of
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.progress import progress
@@ -34,7 +34,10 @@ def widest_pairs(problem: Problem, seed: int) -> Grouped:
     count = fitting if (problem.tasks.count or np.inf) <= fitting else _SAMPLE
     grid = Grid.spread(problem.tasks, count, 2 * seed)
     tasks = grid.all_rows()
-    answers = contexts(problem, tasks).y  # equal answers lead to equal queries
+    answers = answers_of(problem, tasks)  # equal answers lead to equal queries
+    rounding = rounding_of(answers.min(initial=0), answers.max(initial=0))
+    exact, near = groups_of(answers, 0), groups_of(answers, rounding)
+    del answers  # to make room for the values
 
     whole_domain = grid.complete and len(tasks) * (problem.domain.count or np.inf) <= (
         _EXHAUSTIVE_VALUES
@@ -42,7 +45,6 @@ def widest_pairs(problem: Problem, seed: int) -> Grouped:
     count = _EXHAUSTIVE_VALUES if whole_domain else min(max(_VALUES // len(tasks), 64), 2**16)
     inputs = Grid.spread(problem.domain, count, 2 * seed + 1)
 
-    exact, near = groups_of(answers, 0), groups_of(answers, rounding_of(answers))
     trials, gap = _widest(problem, tasks, exact, inputs)
     if near.max() < exact.max():
         near_trials, gap = _widest(problem, tasks, near, inputs)
@@ -69,7 +71,7 @@ def _widest(problem: Problem, tasks: Floats, groups: Indices, inputs: Grid) -> t
     tasks, starts = tasks[crowded], np.unique(groups[crowded], return_index=True)[1]
 
     gaps, where = np.zeros(len(starts)), np.zeros(len(starts), np.int64)
-    step = max(_SLAB // len(tasks), 64)
+    step = 1 << (_SLAB // len(tasks)).bit_length() - 1  # a power of two fills its tiles
     for start in progress(range(0, inputs.count, step), "groups"):
         values = tabulate(problem, tasks, inputs.rows(start, min(start + step, inputs.count)))
         spread = np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)

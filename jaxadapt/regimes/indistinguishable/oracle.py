@@ -1,6 +1,7 @@
-"""A family's values and contexts in bulk, in float64, with every fault reported."""
+"""A family's values and answers in bulk, in float64, with every fault reported."""
 
 import copy
+from itertools import product
 from typing import Any, NoReturn
 
 import jax
@@ -17,7 +18,8 @@ from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 
-_TASK_TILE, _INPUT_TILE = 64, 256
+_TILE, _INPUT_TILE, _ROLLOUTS = 2**14, 256, 256
+"""The pairs and the inputs in a tile of values, and the tasks in a tile of rollouts."""
 
 
 def queries_only(family: Family, learner: Learner) -> Problem:
@@ -33,11 +35,18 @@ def say_zero(context: Context, x: Any) -> float:
 
 def tabulate(problem: Problem, tasks: Floats, inputs: Floats) -> Floats:
     """The value of each task (down) at each input (across). Both are given as rows."""
-    down, across = tiles(tasks, _TASK_TILE), tiles(inputs, _INPUT_TILE)
+    width = _INPUT_TILE
+    if len(tasks) > _TILE:  # then filling up the inputs costs more than compiling another shape
+        width = min(width, 1 << (len(inputs) - 1).bit_length())
+    height = _TILE // width
     shared = problem.dialogue.answer, problem.tasks, problem.domain
-    calls = ((task_tile, input_tile) for task_tile in down for input_tile in across)
+    calls = product(tiles(tasks, height), tiles(inputs, width))
     blocks = map_calls(_values, shared, calls, Precision.choose(np.float64))
-    values = np.block([[next(blocks) for _ in across] for _ in down])[: len(tasks), : len(inputs)]
+    corners = product(range(0, len(tasks), height), range(0, len(inputs), width))
+    values = np.empty((len(tasks), len(inputs)))
+    for block, (top, left) in zip(blocks, corners, strict=True):
+        place = values[top : top + height, left : left + width]
+        place[:] = block[: len(place), : place.shape[1]]
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
         task, x = plain(problem.pairs.point(np.concatenate([tasks[row], inputs[column]])))
@@ -45,14 +54,16 @@ def tabulate(problem: Problem, tasks: Floats, inputs: Floats) -> Floats:
     return values
 
 
-def contexts(problem: Problem, tasks: Floats) -> Context:
-    """The context of each task, stacked."""
-    calls = ((tile,) for tile in tiles(tasks, 4 * _TASK_TILE))
-    parts = map_calls(_contexts, problem, calls, Precision.choose(np.float64))
-    points, answers, sound = (np.concatenate(p)[: len(tasks)] for p in zip(*parts, strict=True))
-    if not sound.all():
-        report_fault(problem, tasks[[np.argmin(sound)]], problem.domain.lower)
-    return Context(points, answers)
+def answers_of(problem: Problem, tasks: Floats) -> Floats:
+    """The answers that each task gives the learner, stacked."""
+    calls = zip(tiles(tasks, _ROLLOUTS))
+    parts = map_calls(_answers, problem, calls, Precision.choose(np.float64))
+    answers = np.empty((len(tasks), problem.dialogue.budget))
+    for (part, sound), top in zip(parts, range(0, len(tasks), _ROLLOUTS), strict=True):
+        if not sound.all():
+            report_fault(problem, tasks[[top + np.argmin(sound)]], problem.domain.lower)
+        answers[top : top + _ROLLOUTS] = part[: len(tasks) - top]
+    return answers
 
 
 def report_fault(problem: Problem, tasks: Floats, x: Floats) -> NoReturn:
@@ -74,11 +85,11 @@ def _values(shared: Any, tasks: Any, inputs: Any) -> Any:
     return jax.vmap(jax.vmap(value, (None, 0)), (0, None))(tasks, inputs)
 
 
-def _contexts(problem: Problem, tasks: Any) -> Any:
+def _answers(problem: Problem, tasks: Any) -> Any:
     def gather(task: Any) -> Any:
         context, sound = checked_context(
             problem.dialogue, problem.domain, problem.tasks.point(task)
         )
-        return *context, sound
+        return context.y, sound
 
     return jax.vmap(gather)(tasks)
