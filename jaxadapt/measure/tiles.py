@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jaxadapt.core.region import Region
 from jaxadapt.core.rollout import Dialogue
 from jaxadapt.measure.kernels import Kernel, kernel_for
+from jaxadapt.measure.kernels.footprint import Footprint
 from jaxadapt.measure.problem import Problem, checked_context
+from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.runtime.tracing import Traced
 
 _CPU_TILE = 2**14
@@ -39,6 +41,21 @@ class Kernels:
         kernels = (kernel_for(function, problem.domain.dim) for function in functions)
         return cls(problem.dialogue, problem.tasks, problem.domain, *kernels)
 
+    @property
+    def footprint(self) -> Footprint:
+        prediction, target, dialogue = (
+            self.prediction.footprint,
+            self.target.footprint,
+            self.dialogue,
+        )
+        rollout = max(
+            self.tasks.dim,
+            dialogue.budget * (self.domain.dim + 1),
+            len(dialogue.opening) * target.pair,
+            _width(dialogue.next_point),
+        )
+        return Footprint(*map(max, prediction, target, (1, rollout, max(self.domain.dim, 1))))
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -51,14 +68,16 @@ class Tiling:
     @classmethod
     def of(cls, kernels: Kernels, tasks: int, inputs: int, platform: str) -> "Tiling":
         """Sizes are powers of two, so that grids of about one size share their compiled code."""
-        footprint = max(kernels.prediction.footprint, kernels.target.footprint)
-        width = _power_of_two(footprint)
+        width, task_width, input_width = map(_power_of_two, kernels.footprint)
         pairs = (_CPU_TILE if platform == "cpu" else _ACCELERATOR_TILE) // width
         pairs = max(pairs, min(_FEWEST_PAIRS, _ACCELERATOR_TILE // 4 // width), 1)
         # Few inputs and many tasks: a narrow slab of inputs leaves most gadgets idle.
         most_tasks = max(pairs // min(_power_of_two(inputs), 32), min(pairs, 32))
         tile_tasks = 1 if tasks < 8 else min(_power_of_two(tasks), most_tasks, 2**12)
+        # What reads only the task, or only the input, may be far wider than what a pair needs.
+        tile_tasks = min(tile_tasks, max(_ACCELERATOR_TILE // task_width, 1))
         tile_inputs = min(pairs // tile_tasks, max(pairs // 8, 256), _power_of_two(inputs))
+        tile_inputs = min(tile_inputs, max(_ACCELERATOR_TILE // input_width, 1))
         tiles = _NUMBERS_IN_A_CALL // (tile_inputs * max(kernels.domain.dim, 1))
         return cls(tile_tasks, tile_inputs, min(max(tiles, 1), _TILES_IN_A_CALL))
 
@@ -96,6 +115,15 @@ def worst_inputs(
     index = where * shape[0] + jnp.arange(shape[0], dtype=jnp.int32)[:, None]
     first = jnp.where(largest == worst, index, 2**31 - 1).min(axis=0)
     return jnp.where(sound, worst, jnp.inf), first
+
+
+def _width(query: Any) -> int:
+    """The largest value that a query map, or a stack of networks, computes for one task."""
+    if isinstance(query, Traced):
+        return query.program.footprint(slice(len(query.captured), None))
+    nodes = jax.tree.leaves(query, is_leaf=lambda node: isinstance(node, ReluNet))
+    nets = [node for node in nodes if isinstance(node, ReluNet)]
+    return max((bias.shape[-1] for net in nets for _, bias in net.layers), default=1)
 
 
 def _power_of_two(least: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import jax
 
 from jaxadapt.measure.kernels.blocks import BlockKernel
+from jaxadapt.measure.kernels.footprint import Footprint
 from jaxadapt.measure.kernels.function import FunctionKernel
 from jaxadapt.measure.kernels.layered import LayeredKernel
 from jaxadapt.measure.kernels.sparsity import Sparsity, cached_by_weights
@@ -20,8 +21,8 @@ class Kernel(Protocol):
     """
 
     @property
-    def footprint(self) -> int:
-        """How many numbers it holds at once for each pair."""
+    def footprint(self) -> Footprint:
+        """How many numbers it holds at once."""
 
     def per_task(self, stacked: Any) -> Any:
         """Everything that does not need the input, for tasks or contexts stacked on axis 0."""

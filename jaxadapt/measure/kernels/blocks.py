@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxadapt.core.context import Context
 from jaxadapt.measure.kernels.components import Copy, Wiring, gadgets, structural
+from jaxadapt.measure.kernels.footprint import Footprint
 from jaxadapt.measure.kernels.split import Side, SplitNet, Taps
 from jaxadapt.nets.relu_net import rectify
 
@@ -98,7 +99,12 @@ class BlockKernel:
     input_side: Side
     gadgets: list[Gadget]
 
-    footprint = 1
+    @property
+    def footprint(self) -> Footprint:
+        # Each copy gathers its taps, and has a value for when it is idle.
+        of_task = sum(g.context_taps.size + len(g.weights) for g in self.gadgets)
+        of_input = sum(g.input_taps.size for g in self.gadgets)
+        return Footprint(1, self.context_side.width + of_task, self.input_side.width + of_input)
 
     @classmethod
     def of(cls, net: SplitNet) -> "BlockKernel | None":

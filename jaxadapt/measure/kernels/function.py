@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxadapt.measure.kernels.footprint import Footprint
 from jaxadapt.runtime.programs import Program
 
 _SHARED_BY = 256
@@ -21,10 +22,10 @@ class FunctionKernel:
     program: Program = field(metadata={"static": True})
 
     @property
-    def footprint(self) -> int:
+    def footprint(self) -> Footprint:
         task, x = slice(len(self.captured), -1), slice(-1, None)
-        alone = max(self.program.footprint(task), self.program.footprint(x))
-        return max(self.program.footprint(task, x), alone // _SHARED_BY)
+        alone = self.program.footprint(task), self.program.footprint(x)
+        return Footprint(max(self.program.footprint(task, x), max(alone) // _SHARED_BY), *alone)
 
     def per_task(self, stacked: Any) -> Any:
         leaves = jax.tree.leaves(stacked)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxadapt.core.context import Context
 from jaxadapt.measure.kernels.affine import Affine
+from jaxadapt.measure.kernels.footprint import Footprint
 from jaxadapt.measure.kernels.split import Side, SplitNet, Taps
 from jaxadapt.nets.relu_net import rectify
 
@@ -26,8 +27,9 @@ class LayeredKernel:
         return cls(net.context_side, net.input_side, mixed)
 
     @property
-    def footprint(self) -> int:
-        return max(len(layer.bias) for layer in self.mixed)
+    def footprint(self) -> Footprint:
+        widest = max(len(layer.bias) for layer in self.mixed)
+        return Footprint(widest, self.context_side.width, self.input_side.width)
 
     def per_task(self, stacked: Context) -> tuple[int, Taps]:
         return len(stacked.y), self.context_side.of_contexts(stacked)

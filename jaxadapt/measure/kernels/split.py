@@ -28,6 +28,12 @@ class Side:
     neurons: list[Affine | None]
     taps: list[Affine | None]
 
+    @property
+    def width(self) -> int:
+        """The numbers held for one context or input: its widest layer, and all its taps."""
+        widest = max((len(layer.bias) for layer in self.neurons if layer), default=0)
+        return widest + sum(len(tap.bias) for tap in self.taps if tap)
+
     def __call__(self, values: jax.Array) -> Taps:
         """The taps, for `values` of shape (features, batch)."""
         taps: Taps = []
