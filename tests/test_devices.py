@@ -7,10 +7,12 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import device_jobs
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from device_jobs import CHORD, WAVES
@@ -25,6 +27,7 @@ from jaxadapt.measure.tiles import Kernels, Tiling, worst_inputs
 from jaxadapt.runtime import hosts
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.tracing import trace
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +165,58 @@ def test_the_search_lowers(platform, dtype):
         assert assert_lowers(platform, landscape._climb, shared, rows, np.ones(64), np.int32(4))
 
 
+def random_network(*widths):
+    rng = np.random.default_rng(0)
+    layers = ((rng.normal(size=(b, a)), rng.normal(size=b)) for a, b in pairwise(widths))
+    return ja.ReluNet.from_layers(layers)
+
+
+def wide_function(x, width):
+    return jnp.sort(jnp.sin(x * np.arange(width)))[1]
+
+
+def wide_problem(name):
+    family, silent, line = WAVES, lambda c, x: 0.0, np.linspace(0, 1, 2**14)
+    if name == "a network of x":
+        return family, ja.InContext([], random_network(1, 256, 256, 1))
+    if name == "a function of x":
+        net = random_network(1, 256, 256, 1)
+        return family, ja.InContext([0.5], lambda c, x: c.y[0] * net(x)[0])
+    if name == "a function of the context":
+        return family, ja.InContext([0.5], lambda c, x: x * wide_function(c.y[0], 2**16))
+    if name == "a query function":
+        return family, ja.Agent(0.5, lambda c, n: wide_function(c.y[0], 2**16), silent, 2)
+    if name == "many queries of a wide family":
+        family = ja.Family(lambda t, x: wide_function(t[0] * x, 64), WAVES.tasks, WAVES.domain)
+        return family, ja.InContext(line, lambda c, x: c.y[0])
+    if name == "a query network":
+        return family, ja.Agent(0.5, [random_network(2, 2**16, 4, 1)], silent, 2)
+    net = random_network(3, 2**16, 4, 1)
+    net.layers[0][0][:, 2] = 0
+    return family, ja.InContext([0.5], net)
+
+
+@pytest.mark.parametrize(
+    ("name", "tasks", "inputs"),
+    [
+        ("a network of x", 4, 2**22),
+        ("a function of x", 4, 2**22),
+        ("a network of the context", 2**22, 4),
+        ("a function of the context", 2**22, 4),
+        ("a query network", 2**22, 4),
+        ("a query function", 2**22, 4),
+        ("many queries of a wide family", 2**22, 4),
+    ],
+)
+def test_an_accelerators_tiles_have_bounded_temporaries(name, tasks, inputs):
+    with Precision.host().active():
+        kernels = Kernels.of(Problem.of(*wide_problem(name)))
+        tiling = Tiling.of(kernels, tasks, inputs, "gpu")
+        rows = np.zeros((tiling.tasks, 2)), np.zeros((tiling.tiles, tiling.inputs, 1))
+        program = compiled(worst_inputs).trace(kernels, *rows, np.int32(1)).lower().compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**29
+
+
 @pytest.fixture
 def tpu(monkeypatch):
     """A default device that calls itself a TPU. The CPU does its work."""
@@ -194,3 +249,109 @@ def test_what_float32_cannot_hold_leaves_the_tpu_for_the_host(tpu):
     assert Snapshots.of(family, reader, None).precision == Precision.host()
     with pytest.raises(ja.PrecisionError, match="40 bits"):
         ja.sweep(family, reader, dtype="float32")
+
+
+def gaussian_process(points, jitter):
+    def kernel(a, b):
+        return jnp.exp(-2 * (a[:, None] - b) ** 2)
+
+    def predict(c, x):
+        gram = kernel(c.x, c.x) + jitter * jnp.eye(points)
+        return kernel(x[None], c.x)[0] @ solve(gram, c.y)
+
+    def solve(gram, y):
+        if points < 10:
+            return jnp.linalg.solve(gram, y)
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(gram), y)
+
+    return ja.InContext(np.linspace(0, 1, points), predict)
+
+
+SLOW_WAVES = ja.Family(lambda t, x: jnp.sin(3 * t[0] * x + t[1]), WAVES.tasks, WAVES.domain)
+NEED_FLOAT64 = {
+    "NaN": gaussian_process(12, 1e-10),
+    "noise": gaussian_process(8, 1e-10),
+    "a query map": ja.Agent(0.0, lambda c, n: (1e7 * c.y[0] + 1 / 3) % 1, lambda c, x: c.y[1], 2),
+    "overflow that no probe meets": ja.InContext(
+        [], lambda c, x: jnp.log1p(jnp.exp(jnp.where(x == 0.375, 100, x))) / 100
+    ),
+}
+
+
+@pytest.mark.parametrize("learner", NEED_FLOAT64.values(), ids=NEED_FLOAT64)
+def test_a_learner_that_needs_float64_leaves_the_tpu(learner, tpu):
+    grid = 16, np.linspace(0, 1, 17)
+    found, right = (
+        ja.sweep(SLOW_WAVES, learner, *grid, per_task=True, dtype=dtype) for dtype in (None, "f8")
+    )
+    assert found.lower == right.lower
+    assert (found.task_errors == right.task_errors).all()
+    with pytest.raises(ja.PrecisionError, match="Leave out dtype="):
+        ja.sweep(SLOW_WAVES, learner, *grid, dtype="float32")
+
+
+def test_a_false_peak_that_no_probe_meets_leaves_the_tpu(tpu):
+    family = ja.Family(lambda t, x: 0.0, ja.Integers(16), ja.Integers(2**20))
+
+    def predict(context, x):
+        return jnp.where(x == 12345, jnp.exp(x * 1e-13) == 1, 0) + 0.5 * (x == 777)
+
+    learner = ja.InContext([], predict)
+    assert Snapshots.of(family, learner, None).precision.device is tpu
+    assert ja.worst_case(family, learner).lower == 0.5
+
+
+def test_an_error_below_float32s_rounding_leaves_the_tpu_unless_it_is_zero(tpu):
+    lines = ja.Family(lambda t, x: t * x, WAVES.domain, WAVES.domain)
+    exact, close = (
+        ja.InContext([0.3], lambda c, x, bias=bias: c.y[0] / 0.3 * x + bias * x * (1 - x))
+        for bias in (0, 4e-9)
+    )
+    assert Snapshots.of(lines, exact, None).precision.device is tpu
+    assert ja.sweep(lines, close, 8, np.linspace(0, 1, 101)).lower == pytest.approx(1e-9, 1e-6, 0)
+    assert Snapshots.of(lines, close, "float32").precision.device is tpu
+
+
+def without_a_cpu(monkeypatch, device):
+    def local_devices(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return [device]
+
+    monkeypatch.setattr(jax, "local_devices", local_devices)
+
+
+def test_a_gpu_stands_in_for_a_missing_cpu(tpu, monkeypatch):
+    gpu = SimpleNamespace(platform="gpu")
+    without_a_cpu(monkeypatch, gpu)
+    assert Precision.host().device is gpu
+    assert WAVES([0.1, 0.2], 0.3) == pytest.approx(np.sin(0.47), abs=1e-15)
+    lines = ja.Family(lambda t, x: 0.1 * t * x, ja.Integers(3), ja.Integers(3))
+    silent = ja.InContext([0], lambda c, x: 0.0)
+    assert ja.worst_case(lines, silent).lower == 0.4
+    assert ja.indistinguishable(lines, silent).lower == 0.2
+    assert ja.certify(lines, silent).upper == pytest.approx(0.4)
+
+
+def test_a_tpu_without_a_cpu_says_what_to_set(tpu, monkeypatch):
+    without_a_cpu(monkeypatch, tpu)
+    with pytest.raises(ja.PrecisionError, match=r"set JAX_PLATFORMS=tpu,cpu\.$"):
+        WAVES([0.1, 0.2], 0.3)
+
+
+def test_a_platform_that_cannot_start_says_what_to_set():
+    script = "import jaxadapt as ja; ja.gallery.ramps()(0.5, 0.5)"
+    environment = os.environ | {"JAX_PLATFORMS": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    ended = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"JAX_PLATFORMS=cuda. Unset it" in ended.stderr.splitlines()[-1]
+
+
+def test_lapack_is_looped_on_the_cpu_beside_an_accelerator(tpu, monkeypatch):
+    def loops():
+        solve = trace(lambda t: jnp.linalg.solve(jnp.diag(t), jnp.ones(2)), np.ones(2))
+        return "scan" in str(jax.make_jaxpr(jax.vmap(solve))(np.ones((3, 2))))
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert not loops()
+    with Precision.host().active():
+        assert loops()

@@ -1,18 +1,27 @@
 """The precision that a measurement runs in, and the check that float32 can stand for float64."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.probes import probes, values_at
+from jaxadapt.measure.probes import errors_at, probes, values_at
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.precision import Precision, PrecisionError, under_transform
 
+Result = TypeVar("Result")
+
+NOISE_ULPS = 256
+"""Plain rounding moves a value by no more."""
 _VISIBLE = 1e-2
-"""A change of this share of the family's range is no rounding error."""
+"""A change of this share of the family's range, or of the learner's error, is no rounding error."""
+_DROWNING = 1e-1
+"""Whoever asks for float32 accepts noise up to this share of the learner's error."""
 _TOLERATED = 2**-10
 """The share of probes that may change visibly: those that rounding carries over a jump."""
 
@@ -24,6 +33,8 @@ class Snapshots:
     precision: Precision
     working: Problem
     reference: Problem
+    tolerance: float = math.inf
+    """Where float32 is only the device's default, how far it may misread an error."""
 
     @classmethod
     def of(cls, family: Family, learner: Learner, dtype: DTypeLike | None) -> "Snapshots":
@@ -39,27 +50,63 @@ class Snapshots:
         try:
             with precision.active():
                 snapshots = cls(precision, Problem.of(family, learner), reference)
-            snapshots._require_faithful()
+            return snapshots._checked(asked=dtype is not None)
         except PrecisionError:
             if dtype is not None:
                 raise
-            return cls(host, reference, reference)  # float32 was only the device's default
-        return snapshots
+            return cls(host, reference, reference)
 
-    def _require_faithful(self) -> None:
-        pairs = self.reference.pairs
+    def measured(self, measure: Callable[["Snapshots"], Result]) -> Result:
+        """`measure(self)`, and again on the host if a default float32 fails between the probes."""
+        try:
+            return measure(self)
+        except PrecisionError:
+            if self.tolerance == math.inf:
+                raise
+        return measure(Snapshots(Precision.host(), self.reference, self.reference))
+
+    def require_close(self, read: float, replayed: float) -> None:
+        """Refuse a largest error that the working precision has misread."""
+        if abs(read - replayed) > max(self.tolerance, _VISIBLE * replayed):
+            raise PrecisionError(f"float32 reads an error of {read} where it is {replayed}")
+
+    def _checked(self, *, asked: bool) -> "Snapshots":
+        pairs, host = self.reference.pairs, Precision.host()
         if (largest := pairs.upper[pairs.integer].max(initial=0)) > 2**24:
             raise PrecisionError(f"float32 cannot count to {largest:,.0f}; leave out dtype=")
+
         rows = probes(pairs)
-        exact = values_at(self.reference.dialogue.answer, pairs, rows, Precision.host())
-        rounded = values_at(self.working.dialogue.answer, pairs, rows, self.precision)
-        finite = np.isfinite(exact)  # the measurement itself reports the others
-        if not finite.any():
-            return
-        exact, rounded = exact[finite], rounded[finite]
-        visible = _VISIBLE * (np.ptp(exact) or abs(exact[0]))
-        if (share := np.mean(~(abs(rounded - exact) <= visible))) > _TOLERATED:
-            raise PrecisionError(
-                f"float32 cannot represent this family: it visibly changes {share:.1%} of "
-                "sampled values. Leave out dtype= to use float64."
-            )
+        values, changes = _compared(
+            values_at(self.reference.dialogue.answer, pairs, rows, host),
+            values_at(self.working.dialogue.answer, pairs, rows, self.precision),
+        )
+        magnitude = abs(values).max()
+        _require_few(changes, _VISIBLE * (np.ptp(values) or magnitude), "family", "values")
+        rounding = NOISE_ULPS * np.finfo(np.float32).eps * magnitude
+        rounding += 4 * np.quantile(changes, 1 - _TOLERATED, method="lower")  # the family's own
+
+        # Errors take in the query maps and the predictor, and may be far smaller than the values.
+        rows = probes(pairs, self.reference.work)
+        errors, changes = _compared(
+            errors_at(self.reference, rows, host), errors_at(self.working, rows, self.precision)
+        )
+        tolerance = (_DROWNING if asked else _VISIBLE) * errors.max()
+        if asked or errors.max() <= NOISE_ULPS * np.finfo(np.float64).eps * magnitude:
+            tolerance = max(tolerance, rounding)  # an exact learner has no error to resolve
+        _require_few(changes, tolerance, "learner", "errors")
+        return self if asked else replace(self, tolerance=float(tolerance))
+
+
+def _compared(exact: np.ndarray, rounded: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The finite `exact` numbers and how far each moved. The measurement reports the others."""
+    if not (finite := np.isfinite(exact)).any():
+        return np.zeros(1), np.zeros(1)
+    return exact[finite], np.nan_to_num(abs(rounded[finite] - exact[finite]), nan=np.inf)
+
+
+def _require_few(changes: np.ndarray, visible: float, culprit: str, what: str) -> None:
+    if (share := np.mean(changes > visible)) > _TOLERATED:
+        raise PrecisionError(
+            f"float32 cannot represent this {culprit}: it visibly changes {share:.1%} of "
+            f"sampled {what}. Leave out dtype= to use float64."
+        )

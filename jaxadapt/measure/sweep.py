@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,15 +61,18 @@ def sweep(
     if per_task and task_grid.count > MAX_TASK_ERRORS:
         raise ValueError(f"per_task holds {MAX_TASK_ERRORS:,} tasks, not {task_grid.count:,}")
 
-    task_errors = np.zeros(task_grid.count) if per_task else None
-    rows, errors = worst_pairs(
-        snapshots, task_grid, input_grid, CANDIDATES, task_errors=task_errors
-    )
-    result = best_witness(snapshots, rows, errors, f"a grid of {pairs:,} pairs")
-    result = replace(result, exhaustive=task_grid.complete and input_grid.complete)
+    return snapshots.measured(partial(_swept, task_grid, input_grid, per_task))
+
+
+def _swept(tasks: Grid, inputs: Grid, per_task: bool, snapshots: Snapshots) -> WorstCase:
+    task_errors = np.zeros(tasks.count) if per_task else None
+    rows, errors = worst_pairs(snapshots, tasks, inputs, CANDIDATES, task_errors=task_errors)
+    source = f"a grid of {tasks.count * inputs.count:,} pairs"
+    result = best_witness(snapshots, rows, errors, source)
+    result = replace(result, exhaustive=tasks.complete and inputs.complete)
     if not per_task:
         return result
-    stacked = problem.tasks.point(task_grid.all_rows())
+    stacked = snapshots.reference.tasks.point(tasks.all_rows())
     return replace(result, task_errors=task_errors, tasks=stacked)
 
 

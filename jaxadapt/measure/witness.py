@@ -10,7 +10,7 @@ from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import MeasurementError, Witness, WorstCase, plain
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.precision import Precision, PrecisionError
 from jaxadapt.runtime.tracing import Traced, run
 
 CANDIDATES = 8
@@ -49,16 +49,21 @@ def best_witness(snapshots: Snapshots, pairs: Floats, errors: Floats, source: st
     """The result for pairs that a kernel found, worst first, with the errors that it read."""
     witness = confirm(snapshots.reference, pairs[0])
     if errors[0] == math.inf:
-        raise MeasurementError(
+        fault = (
             f"a batched {snapshots.precision.dtype} evaluation overflowed, gave NaN or left the "
-            f"domain on {witness}, though a float64 replay does not. The family or the learner "
-            "is unstable under rounding there."
+            f"domain on {witness}, though a float64 replay does not."
+        )
+        if snapshots.precision.dtype == np.float32:
+            raise PrecisionError(f"{fault} Leave out dtype= to use float64.")
+        raise MeasurementError(
+            f"{fault} The family or the learner is unstable under rounding there."
         )
     # At a jump, rounding may decide the side. Then a runner-up may hold where the first does not.
     for pair, error in zip(pairs[1:CANDIDATES], errors[1:], strict=False):
         if error <= witness.error * (1 + _AGREEMENT):
             break
         witness = max(witness, confirm(snapshots.reference, pair), key=lambda w: w.error)
+    snapshots.require_close(errors[0], witness.error)
     lower = Bound(
         witness.error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64"
     )

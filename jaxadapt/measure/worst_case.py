@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from jax.tree_util import Partial
@@ -13,7 +14,7 @@ from jaxadapt.measure.grid import Grid
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import WorstCase
 from jaxadapt.measure.search import Maxima, maximise
-from jaxadapt.measure.snapshots import Snapshots
+from jaxadapt.measure.snapshots import NOISE_ULPS, Snapshots
 from jaxadapt.measure.sweep import worst_pairs
 from jaxadapt.measure.witness import best_witness, confirm
 from jaxadapt.runtime.arguments import whole_number
@@ -28,7 +29,6 @@ _EXHAUSTED = 2**24
 _MOST_WORK = 2**35
 _FEWEST = 64
 _STARTS = 32
-_NOISE_ULPS = 256
 
 
 def worst_case(
@@ -42,6 +42,10 @@ def worst_case(
     1.0
     """
     snapshots, seed = Snapshots.of(family, learner, dtype), whole_number("seed", seed)
+    return snapshots.measured(partial(_searched, seed=seed))
+
+
+def _searched(snapshots: Snapshots, seed: int) -> WorstCase:
     problem = snapshots.reference
     counts = _grid_counts(problem)
     narrowest = min(tasks for tasks, _ in counts)  # tiles fit it, so all grids share their code
@@ -56,7 +60,7 @@ def worst_case(
             return replace(result, exhaustive=exhaustive)
 
     leader = confirm(problem, found.rows[found.values.argmax()])
-    noise = _NOISE_ULPS * np.finfo(snapshots.precision.dtype).eps * abs(leader.target)
+    noise = NOISE_ULPS * np.finfo(snapshots.precision.dtype).eps * abs(leader.target)
     rows, errors = maximise(
         Partial(Problem.error, snapshots.working),
         problem.pairs,
