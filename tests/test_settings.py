@@ -74,3 +74,15 @@ def test_calls_in_threads_draw_what_the_caller_would():
     with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
         found = list(map_calls(draw, key, [(0,)] * 3, Precision.host()))
         np.testing.assert_array_equal(found, [draw(key, 0)] * 3)
+
+
+def test_a_learner_runs_under_the_users_own_jit_with_strict_promotion():
+    family = ja.paper.CubicalPath(1, 2)
+    agent, task = ja.paper.path_agent(family), np.array([0, 1])
+
+    @jax.jit
+    def error(task, x):
+        return agent(ja.rollout(family, agent, task), x) - family(task, x)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert error(task, np.array([0.375], np.float32)) == 0

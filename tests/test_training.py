@@ -161,3 +161,10 @@ def test_a_transformer_trains_and_survives_a_file(tmp_path):
     assert learner.size <= 80
     ja.save(tmp_path / "agent", learner.as_agent())
     assert grid_error(lines(), ja.load(tmp_path / "agent")) < 0.25
+
+
+def test_subnormal_values_are_as_good_as_zero():
+    table = np.array([[0, 5e-324], [1e-310, 0]])
+    family = ja.Family(lambda t, x: jnp.asarray(table)[t, x], ja.Integers(2), ja.Integers(2))
+    learner = ja.train(family, queries=1, weights=20, steps=25, seeds=1)
+    assert ja.worst_case(family, learner).lower <= 1e-310

@@ -18,6 +18,7 @@ from jaxadapt.core.spaces import Integers, Space
 from jaxadapt.nets.stack import NetStack
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision, under_transform
+from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 from jaxadapt.runtime.tracing import Traced, run, trace
 
 
@@ -72,6 +73,7 @@ class Dialogue:
         return Context(asked.astype(kind), answers), asked
 
 
+@using(STANDARD_PROMOTION)
 def rollout(family: Family, learner: Learner, task: Any) -> Context:
     """The context that `learner` gathers on `task`. An agent's queries run as one `lax.scan`.
 

@@ -12,7 +12,8 @@ from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.probes import errors_at, probes, values_at
 from jaxadapt.measure.problem import Problem
-from jaxadapt.runtime.precision import Precision, PrecisionError, under_transform
+from jaxadapt.runtime.arguments import require_outside_transform
+from jaxadapt.runtime.precision import Precision, PrecisionError
 
 Result = TypeVar("Result")
 
@@ -38,10 +39,7 @@ class Snapshots:
 
     @classmethod
     def of(cls, family: Family, learner: Learner, dtype: DTypeLike | None) -> "Snapshots":
-        if under_transform():
-            raise TypeError(
-                "a measurement returns Python values; call it outside jit, vmap or grad"
-            )
+        require_outside_transform("a measurement")
         precision, host = Precision.choose(dtype), Precision.host()
         with host.active():
             reference = Problem.of(family, learner)

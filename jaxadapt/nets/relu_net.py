@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxadapt.runtime.arguments import Floats, finite_array
 from jaxadapt.runtime.precision import array_module, under_transform
+from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 
 
 def rectify(a: Any) -> Any:
@@ -95,6 +96,7 @@ class ReluNet:
     def outputs(self) -> int:
         return int(self.layers[-1][0].shape[-2])
 
+    @using(STANDARD_PROMOTION)
     def __call__(self, x: Any) -> Any:
         """Map `(..., inputs)` to `(..., outputs)`. A scalar stands for a single input."""
         xp = array_module()

@@ -11,6 +11,7 @@ import numpy as np
 from jaxadapt.nets.relu_net import ReluNet, count_nonzero, parameter, rectify
 from jaxadapt.runtime.arguments import number_between
 from jaxadapt.runtime.precision import array_module
+from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 
 
 class Head(NamedTuple):
@@ -83,6 +84,7 @@ class Transformer:
         """The width of a token."""
         return int(self.layers[0][0][0].value.shape[-1]) if self.layers else self.readout.inputs
 
+    @using(STANDARD_PROMOTION)
     def __call__(self, tokens: Any) -> Any:
         """Map `(..., count, inputs)` to `(..., count, outputs)`."""
         xp = array_module()
@@ -117,6 +119,7 @@ class TransformerPredictor:
     def size(self) -> int:
         return self.transformer.size
 
+    @using(STANDARD_PROMOTION)
     def __call__(self, context: Any, x: Any) -> Any:
         xp = array_module()
         count, shared = len(context.y), xp.append(xp.asarray(x, float), 1.0)

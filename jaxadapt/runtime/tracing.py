@@ -24,6 +24,7 @@ from jaxadapt.runtime.promotion import (
     promoting_operands,
     widened,
 )
+from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 
 # JAX caches the traces of jitted functions and loop bodies by identity, so it misses a weight that
 # changed since. A context value is part of every such key, and a new one defeats them all.
@@ -145,6 +146,7 @@ def _traced(function: Callable[..., Any], examples: Any) -> Traced:
     return Traced(jax.device_get(list(closed.consts)), Program(opened), jax.tree.structure(shapes))
 
 
+@using(STANDARD_PROMOTION)
 def evaluate(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` in float64 and return NumPy, or follow the caller's transform if any."""
     if under_transform():

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Literal, NamedTuple, TypeVar, cast, get_args
 
@@ -22,6 +21,7 @@ from jaxadapt.runtime.devices import runs_alone
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
+from jaxadapt.runtime.settings import ThreadPool
 
 PredictorKind = Literal["relu", "transformer"]
 Result = TypeVar("Result")
@@ -116,7 +116,7 @@ def _train(
         ]
 
     # Networks this small keep one core busy, so the two kinds compile and train at the same time.
-    with ThreadPoolExecutor(1 if runs_alone(scaled) else len(populations)) as threads:
+    with ThreadPool(1 if runs_alone(scaled) else len(populations)) as threads:
 
         def each(work: Callable[[Population], Result]) -> list[Result]:
             def in_precision(population: Population) -> Result:

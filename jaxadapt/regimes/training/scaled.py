@@ -19,6 +19,8 @@ from jaxadapt.runtime.tracing import Traced
 _TELLING_TASKS, _TELLING_CANDIDATES, _SAMPLE_ENTRIES = 128, 512, 2**22
 # A query past a face of the domain keeps this share of its gradient, so that it can come back.
 _LEAK = 0.1
+_LEAST_RADIUS = 2.0**-1000
+"""A smaller range counts as none, since weights that undo its scale would overflow."""
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +37,7 @@ class Units:
     def spanning(cls, lower: Any, upper: Any) -> "Units":
         lower, upper = np.atleast_1d(lower) / 2, np.atleast_1d(upper) / 2
         radius = upper - lower
+        radius = np.where(radius < _LEAST_RADIUS, 0, radius)
         return cls(upper + lower, radius, (radius > 0) / np.where(radius > 0, radius, 1))
 
     def scaled(self, raw: Any) -> Any:
