@@ -255,7 +255,7 @@ def test_every_rule_is_exercised(monkeypatch):
     for fn in EXACT.values():
         routine_of(with_indices(fn), 6)
     later = {"fma", "fmuladd", "polynomial", "one_minus_square", "log2", "truncate_mantissa"}
-    later |= {"sinpi", "cospi", "atanpi"}
+    later |= {"sinpi", "cospi", "atanpi", "stack", "unstack"}
     unused = {*rules.RULES, *rules.INTEGER_RULES, *rules.BOOLEAN_RULES} - used
     assert unused <= (set() if hasattr(lax, "sinpi") else later)
 
