@@ -21,7 +21,7 @@ from scipy.optimize import differential_evolution
 from timing import print_header, print_row, timed
 
 import jaxadapt as ja
-from jaxadapt.core.region import Region
+from jaxadapt.core.spaces import Region
 
 KNOWN = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "known_maxima.py"))
 SHARE = 0.999

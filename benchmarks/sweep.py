@@ -14,8 +14,8 @@ from timing import print_header, print_row, timed
 
 import jaxadapt as ja
 from jaxadapt import paper
-from jaxadapt.core.region import Region
-from jaxadapt.paper.hats.relay import relay_agent
+from jaxadapt.core.spaces import Region
+from jaxadapt.paper.address_spike import relay_agent
 
 Case = tuple[ja.Family, ja.Learner]
 

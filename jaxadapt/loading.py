@@ -17,7 +17,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
 
-from jaxadapt.runtime.blame import CodeError, is_installed, one_line
+from jaxadapt.runtime.errors import CodeError, is_installed, one_line
 
 _IMPORTED_AT = time.time()
 

@@ -11,7 +11,7 @@ import jax
 from jaxadapt.core.bounds import Bracket, Strength
 from jaxadapt.measure.results import Witness, plain
 from jaxadapt.paper.hard import RandomTable
-from jaxadapt.paper.scenarios import Scenario
+from jaxadapt.paper.theorems import Scenario
 from jaxadapt.paper.verification import Verification
 from jaxadapt.regimes.comparison import Comparison
 

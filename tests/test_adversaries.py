@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jaxadapt as ja
 from jaxadapt import paper
-from jaxadapt.paper.hats.relay import relay_agent
-from jaxadapt.paper.path.learners import descending_agent
+from jaxadapt.paper.address_spike import relay_agent
+from jaxadapt.paper.path_learners import descending_agent
 
 VALUE, ADDRESS = paper.PointedValue(5, paper.Tent(45)), paper.AddressSpike(5, paper.Tent(45))
 # Points on faces, on centres, on the edges of hats, and anywhere.

@@ -7,10 +7,8 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
-from jaxadapt.regimes.comparison import Contradiction
-from jaxadapt.regimes.evidence import Budget
-from jaxadapt.regimes.findings import Entrant, Findings
-from jaxadapt.regimes.ledger import Ledger
+from jaxadapt.regimes.comparison import Budget, Contradiction
+from jaxadapt.regimes.known_bounds import Entrant, Findings, Ledger
 
 UNIT = ja.Box(0, 1)
 

@@ -11,23 +11,21 @@ from jax.extend.backend import get_backend
 from known_maxima import SILENT, UNIT, cube
 
 import jaxadapt as ja
-from jaxadapt.runtime import compiler_options, compiling
+from jaxadapt.runtime import compiling
 
 UNKNOWN = {"xla_cpu_no_such_option": 1}
-UNKNOWN_VALUE = {compiler_options._FUSIONS: "NO_SUCH_VALUE"}
+UNKNOWN_VALUE = {compiling._FUSIONS: "NO_SUCH_VALUE"}
 
 
 @pytest.fixture
 def fresh(monkeypatch):
     """A small empty cache, and options that are found anew."""
     monkeypatch.setattr(compiling, "_kept", lru_cache(8)(compiling._jit))
-    monkeypatch.setattr(
-        compiling, "cpu_options", lru_cache(compiler_options.cpu_options.__wrapped__)
-    )
+    monkeypatch.setattr(compiling, "cpu_options", lru_cache(compiling.cpu_options.__wrapped__))
 
 
 def test_the_options_in_use_give_the_known_answers():
-    assert compiler_options.gives_known_answers(compiler_options.cpu_options())
+    assert compiling.gives_known_answers(compiling.cpu_options())
 
 
 @pytest.mark.parametrize(
@@ -39,8 +37,8 @@ def test_the_options_in_use_give_the_known_answers():
             "_GUARD": UNKNOWN,
             "_TUNING": UNKNOWN,
             "_SUBSTITUTES": [
-                UNKNOWN if compiler_options._FUSIONS in options else options
-                for options in compiler_options._SUBSTITUTES
+                UNKNOWN if compiling._FUSIONS in options else options
+                for options in compiling._SUBSTITUTES
             ],
         },
     ],
@@ -48,7 +46,7 @@ def test_the_options_in_use_give_the_known_answers():
 )
 def test_a_lost_option_brings_no_fault_back(lost, fresh, monkeypatch):
     for name, value in lost.items():
-        monkeypatch.setattr(compiler_options, name, value)
+        monkeypatch.setattr(compiling, name, value)
     rng = np.random.default_rng(0)
     weights, vectors = rng.normal(size=(3, 3)), rng.random((32769, 3))
     norm = jax.vmap(lambda vector: abs(weights @ vector).max())
@@ -62,8 +60,8 @@ def test_a_lost_option_brings_no_fault_back(lost, fresh, monkeypatch):
 
 
 def test_a_compiler_that_stays_wrong_is_refused(fresh, monkeypatch):
-    monkeypatch.setattr(compiler_options, "_GUARD", UNKNOWN)
-    monkeypatch.setattr(compiler_options, "gives_known_answers", lambda options: False)
+    monkeypatch.setattr(compiling, "_GUARD", UNKNOWN)
+    monkeypatch.setattr(compiling, "gives_known_answers", lambda options: False)
     with pytest.raises(OSError, match="computes wrong reductions"):
         ja.Family(lambda t, x: t * x, UNIT, UNIT)(0.5, 0.5)
 

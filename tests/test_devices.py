@@ -21,13 +21,13 @@ from jax.tree_util import Partial
 import jaxadapt as ja
 from jaxadapt import paper, study
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.search import landscape
 from jaxadapt.measure.snapshots import Snapshots
-from jaxadapt.measure.tiles import Kernels, Tiling, worst_inputs
+from jaxadapt.measure.sweep import Kernels, Tiling, worst_inputs
 from jaxadapt.runtime import hosts
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import trace
+from jaxadapt.solvers import search
 
 
 @pytest.fixture(scope="module")
@@ -160,9 +160,9 @@ def test_the_search_lowers(platform, dtype):
     with replace(Precision.host(), dtype=np.dtype(dtype)).active():
         problem = problem_for("BlockKernel")
         error, rows = Partial(Problem.error, problem), np.zeros((64, problem.pairs.dim))
-        assert assert_lowers(platform, landscape._values, error, rows)
+        assert assert_lowers(platform, search._values, error, rows)
         shared = error, problem.pairs
-        assert assert_lowers(platform, landscape._climb, shared, rows, np.ones(64), np.int32(4))
+        assert assert_lowers(platform, search._climb, shared, rows, np.ones(64), np.int32(4))
 
 
 def random_network(*widths):

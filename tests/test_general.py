@@ -11,7 +11,7 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import gallery, paper
-from jaxadapt.regimes.general import general_findings, lookup
+from jaxadapt.regimes.general import finite, general_findings
 
 AMPLE = 600
 
@@ -70,7 +70,7 @@ def brute_force(table, budget):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_both_brackets_close_on_the_brute_force_optimum(seed, monkeypatch):
-    monkeypatch.setattr(lookup.Midrange, "follows_plan", lambda *_: True)  # spares compilations
+    monkeypatch.setattr(finite.Midrange, "follows_plan", lambda *_: True)  # spares compilations
     table = random_table(seed)
     for budget, found in findings(table_family(table), range(7)).items():
         best = brute_force(table, budget)
@@ -91,7 +91,7 @@ def test_learners_have_the_errors_claimed_for_them():
 
 
 def test_a_learner_that_strays_from_its_plan_gets_no_error(monkeypatch):
-    monkeypatch.setattr(lookup.Walk, "__call__", lambda self, context, n: self.points[0])
+    monkeypatch.setattr(finite.Walk, "__call__", lambda self, context, n: self.points[0])
     fixed, agent = findings(gallery.thresholds(4), [3])[3].entrants
     assert (fixed.error.value, agent.error) == (0, None)
 

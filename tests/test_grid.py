@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxadapt as ja
-from jaxadapt.core.region import Region
-from jaxadapt.measure.grid import Grid
+from jaxadapt.core.spaces import Region
+from jaxadapt.solvers.sampling import Grid
 
 
 def points(spaces, count, seed=0):

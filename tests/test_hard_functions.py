@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
-from jaxadapt.paper.hard.table import enough_bits
+from jaxadapt.paper.hard import enough_bits
 
 TABLE = paper.RandomTable(12, seed=0)
 

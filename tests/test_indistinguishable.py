@@ -11,7 +11,7 @@ from scipy.optimize import linprog
 
 import jaxadapt as ja
 from jaxadapt import gallery
-from jaxadapt.regimes.indistinguishable import find
+from jaxadapt.regimes import two_tasks
 
 UNIT = ja.Box(0, 1)
 
@@ -203,7 +203,7 @@ BETWEEN = 1.5 / 2**40
 
 
 def test_a_proof_returns_without_a_search(monkeypatch):
-    monkeypatch.delattr(find, "searched")
+    monkeypatch.delattr(two_tasks, "searched")
     pair = replayed(Advised(ja.Lookalikes((1, 2), BETWEEN, HALF)), fixed([0.5]))
     assert (pair.lower_bound, pair.tasks) == (HALF, (1, 2))
 

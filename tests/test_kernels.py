@@ -10,7 +10,7 @@ import jaxadapt as ja
 from jaxadapt import paper
 from jaxadapt.measure.kernels import kernel_for
 from jaxadapt.measure.kernels.blocks import BlockKernel
-from jaxadapt.measure.kernels.layered import LayeredKernel
+from jaxadapt.measure.kernels.networks import LayeredKernel
 from jaxadapt.runtime.precision import Precision
 
 

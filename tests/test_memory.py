@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.regimes.indistinguishable import grouping
-from jaxadapt.regimes.indistinguishable.oracle import queries_only, tabulate
+from jaxadapt.regimes import two_tasks
+from jaxadapt.regimes.answers import queries_only, tabulate
 
 TASKS = 2**15
 
@@ -19,13 +19,13 @@ def steps(dim):
 
 @pytest.mark.parametrize(("queries", "dim"), [(2, 1), (64, 1), (16, 16)])
 def test_grouping_holds_the_answers_and_one_slab(queries, dim, monkeypatch):
-    monkeypatch.setattr(grouping, "_SLAB", 2**17)  # as small beside these tasks as beside 2^20
+    monkeypatch.setattr(two_tasks, "_SLAB", 2**17)  # as small beside these tasks as beside 2^20
     points = np.linspace(0, 1, queries)[:, None] * np.ones(dim)
     problem = queries_only(steps(dim), ja.InContext(points, lambda c, x: 0.0))
-    grouping.widest_pairs(problem, 0)  # compiles
+    two_tasks.widest_pairs(problem, 0)  # compiles
     tracemalloc.start()
     try:
-        assert grouping.widest_pairs(problem, 0).largest_gap == 1
+        assert two_tasks.widest_pairs(problem, 0).largest_gap == 1
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxadapt import ReluNet, nets
-from jaxadapt.nets.exact import ExactNet
+from jaxadapt.nets.relu_net import ExactNet
 
 unit = st.floats(0, 1, allow_subnormal=False)
 seeds = st.integers(0, 2**32)

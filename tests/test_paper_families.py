@@ -11,8 +11,7 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import paper
-from jaxadapt.paper.path.cubes import Cubes
-from jaxadapt.paper.path.learners import covering_learner, descending_agent
+from jaxadapt.paper.path_learners import Cubes, covering_learner, descending_agent
 
 
 def on_points(family, tasks, inputs):

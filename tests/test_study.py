@@ -258,5 +258,5 @@ def test_the_example_of_training_keeps_its_learner(tmp_path, monkeypatch):
 
     # As if killed between training and measuring: the learner is not trained again.
     (tmp_path / "training.jsonl").unlink()
-    monkeypatch.delattr("jaxadapt.regimes.training.driver.Population")
+    monkeypatch.delattr("jaxadapt.regimes.training.Population")
     assert study.run(tmp_path / "training.toml").records[0]["lower"] == record["lower"]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.regimes.training import can_train, driver, train_both
+from jaxadapt.regimes import training
+from jaxadapt.regimes.training import can_train, train_both
 from jaxadapt.regimes.training.population import Finalist
 
 UNIT = ja.Box(0, 1)
@@ -110,8 +111,8 @@ def test_integer_tasks_and_inputs_with_five_weights():
 def test_an_agent_that_only_looked_better_is_not_returned():
     exact = ja.InContext([1.0], lambda context, x: context.y[0] * x)
     flawed = ja.InContext([1.0], lambda context, x: context.y[0] * x + 0.3 * x)
-    assert not driver.beats(lines(), Finalist(flawed, error=0.01), Finalist(exact, error=0.02))
-    assert driver.beats(lines(), Finalist(exact, error=0.01), Finalist(flawed, error=0.3))
+    assert not training.beats(lines(), Finalist(flawed, error=0.01), Finalist(exact, error=0.02))
+    assert training.beats(lines(), Finalist(exact, error=0.01), Finalist(flawed, error=0.3))
 
 
 def test_a_value_that_is_not_finite_is_reported():

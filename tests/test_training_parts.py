@@ -9,13 +9,10 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.regimes.training import schedule
-from jaxadapt.regimes.training.adversary import Pool, draw
-from jaxadapt.regimes.training.blueprint import Blueprint
-from jaxadapt.regimes.training.descent import pool_errors
-from jaxadapt.regimes.training.population import Population
-from jaxadapt.regimes.training.pruning import pruned
-from jaxadapt.regimes.training.scaled import ScaledFamily
+from jaxadapt.regimes.training import population as schedule
+from jaxadapt.regimes.training.model import Blueprint, pruned
+from jaxadapt.regimes.training.population import Pool, Population, draw, pool_errors
+from jaxadapt.regimes.training.scaling import ScaledFamily
 from jaxadapt.runtime.precision import Precision
 
 # A matrix of inputs, one of them pinned, with ends whose differences do not round well.

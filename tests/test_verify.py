@@ -12,19 +12,16 @@ from typer.testing import CliRunner
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
-from jaxadapt.cli import app
-from jaxadapt.cli.verify import ScenarioName
+from jaxadapt.cli import ScenarioName, app
 from jaxadapt.measure.results import plain
-from jaxadapt.nets import signals
-from jaxadapt.paper import scenarios
-from jaxadapt.paper.claims import tools
-from jaxadapt.paper.claims.refutation import refutation
-from jaxadapt.paper.claims.theorems import theorems_on
-from jaxadapt.paper.hats.relay import relay_agent
-from jaxadapt.paper.path import learners
+from jaxadapt.nets import building
+from jaxadapt.paper import lemmas, path_learners, theorems
+from jaxadapt.paper.address_spike import relay_agent
+from jaxadapt.paper.refutation import refutation
+from jaxadapt.paper.theorems import theorems_on
 from jaxadapt.records import to_json
-from jaxadapt.regimes.evidence import Budget
-from jaxadapt.regimes.ledger import Ledger
+from jaxadapt.regimes.comparison import Budget
+from jaxadapt.regimes.known_bounds import Ledger
 
 
 def run(*arguments):
@@ -87,13 +84,13 @@ def nudged(net, by):
 
 
 def test_a_wrong_weight_fails_the_command(monkeypatch):
-    build = learners.descending_agent
+    build = path_learners.descending_agent
 
     def broken(*arguments, **options):
         agent = build(*arguments, **options)
         return ja.Agent(agent.first, agent.query, nudged(agent.predict, 1e-6), agent.budget)
 
-    monkeypatch.setattr(learners, "descending_agent", broken)
+    monkeypatch.setattr(path_learners, "descending_agent", broken)
     result = run("verify", "--scenario", "cubical-path", "--seconds", "0.01")
     assert result.exit_code == 1
     assert "Theorem 4.1(i): undecided" in result.stdout
@@ -107,7 +104,7 @@ def test_steep_bumps_do_not_make_a_constant_exact():
 
 def test_an_agent_that_is_too_large_is_skipped(monkeypatch):
     family = paper.CubicalPath(2, 3)
-    monkeypatch.setattr(signals, "MAX_ENTRIES", 600)
+    monkeypatch.setattr(building, "MAX_ENTRIES", 600)
     with pytest.raises(ValueError, match="the limit is 600"):
         paper.path_agent(family)
     assert list(family.known_learners(12, 10**9)) == ["frugal agent for 1 levels"]
@@ -140,7 +137,7 @@ def test_a_hard_function_that_is_too_easy_proves_nothing():
     assert claims["Theorem 4.2(iii)"].status == claims["Theorem 4.2"].status == "undecided"
     assert "hard for m fails" in claims["Theorem 4.2(iii)"].evidence[0]
     assert claims["Theorem 4.2(iv)"].status == "supported"
-    assert tools.hardness(paper.Tent(51), 131).status == "undecided"
+    assert lemmas.hardness(paper.Tent(51), 131).status == "undecided"
 
 
 def test_without_the_repair_the_fourth_scenario_changes():
@@ -157,9 +154,9 @@ def test_a_counterexample_that_is_not_one_refutes_nothing():
 
 
 def test_broken_gadgets_lose_their_lemmas(monkeypatch):
-    monkeypatch.setattr(tools, "bump", lambda *arguments: 0.999 * nets.bump(*arguments))
-    monkeypatch.setattr(tools, "product", lambda *arguments: 0.99 * nets.product(*arguments))
-    assert tools.cubical_bump(0, 0.25).status == tools.multiplication().status == "undecided"
+    monkeypatch.setattr(lemmas, "bump", lambda *arguments: 0.999 * nets.bump(*arguments))
+    monkeypatch.setattr(lemmas, "product", lambda *arguments: 0.99 * nets.product(*arguments))
+    assert lemmas.cubical_bump(0, 0.25).status == lemmas.multiplication().status == "undecided"
 
 
 def test_a_random_table_is_kept_with_the_result():
@@ -199,7 +196,7 @@ def test_compare_from_the_shell(tmp_path):
 
 
 def test_help_does_not_load_jax():
-    assert [name.value for name in ScenarioName] == list(scenarios.SETTINGS)
+    assert [name.value for name in ScenarioName] == list(theorems.SETTINGS)
     script = "import sys, jaxadapt, jaxadapt.cli; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

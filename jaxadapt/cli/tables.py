@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 
 from jaxadapt.core.bounds import Bound, Strength
-from jaxadapt.paper.claims.verdicts import Status
+from jaxadapt.paper.claims import Status
 from jaxadapt.paper.verification import Verification
 from jaxadapt.regimes.comparison import Comparison
 

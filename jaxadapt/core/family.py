@@ -7,8 +7,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from jaxadapt.core.bounds import Bound
-from jaxadapt.core.learners import Learner
-from jaxadapt.core.returns import returned
+from jaxadapt.core.learners import Learner, returned
 from jaxadapt.core.spaces import Space, as_point
 from jaxadapt.runtime.tracing import evaluate
 

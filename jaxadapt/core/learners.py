@@ -1,23 +1,51 @@
-"""In-context learners (Definition 3.1) and agents (Definition 3.2)."""
+"""In-context learners (Definition 3.1), agents (Definition 3.2), and the context that they see."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxadapt.core.context import Context
-from jaxadapt.core.returns import returned
-from jaxadapt.nets.algebra import affine
+from jaxadapt.nets.building import affine
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.transformer import TransformerPredictor
 from jaxadapt.runtime.arguments import finite_array, whole_number
 from jaxadapt.runtime.precision import array_module
 from jaxadapt.runtime.tracing import evaluate
+
+
+class Context(NamedTuple):
+    """The queries `x`, of shape (N, *domain shape), and their answers `y`, of shape (N,)."""
+
+    x: Any
+    y: Any
+
+    def flat(self) -> Any:
+        """(x1, y1, ..., xN, yN), as networks read it."""
+        xp = array_module()
+        points, answers = xp.asarray(self.x, float), xp.asarray(self.y, float)
+        points = points.reshape(len(answers), math.prod(points.shape[1:]))
+        return xp.concatenate([points, answers[:, None]], axis=1).ravel()
+
+
+def returned(role: str, function: Callable[..., Any], value: Any, shape: tuple[int, ...]) -> Any:
+    """`value` as a float array of `shape`. A single number may come in any shape."""
+    name = f"{role} ({getattr(function, '__name__', type(function).__name__)})"
+    wanted = f"a point of shape {shape}" if shape else "a real scalar"
+    try:
+        if value is None or jnp.iscomplexobj(array := jnp.asarray(value)):
+            raise TypeError(type(value))
+    except (TypeError, ValueError) as error:
+        kind = value.dtype if isinstance(value, jax.Array | np.ndarray) else type(value).__name__
+        raise TypeError(f"{name} must return {wanted}, got {kind}") from error
+    if array.shape != shape and not array.size == math.prod(shape) == 1:
+        raise ValueError(f"{name} must return {wanted}, got shape {array.shape}")
+    return array.reshape(shape).astype(float)
+
 
 Network = ReluNet | TransformerPredictor
 Predictor = ReluNet | Callable[[Context, Any], Any]

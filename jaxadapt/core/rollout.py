@@ -9,13 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family, require_family
-from jaxadapt.core.learners import Agent, Learner, require_learner
-from jaxadapt.core.region import Region
-from jaxadapt.core.returns import returned
-from jaxadapt.core.spaces import Integers, Space
-from jaxadapt.nets.stack import NetStack
+from jaxadapt.core.learners import Agent, Context, Learner, require_learner, returned
+from jaxadapt.core.spaces import Integers, Region, Space
+from jaxadapt.nets.relu_net import NetStack
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.precision import Precision, under_transform
 from jaxadapt.runtime.settings import STANDARD_PROMOTION, using

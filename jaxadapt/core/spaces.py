@@ -1,8 +1,13 @@
-"""The sets that tasks and inputs range over."""
+"""The sets that tasks and inputs range over, and a pytree of them as one flat box."""
 
+import math
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxadapt.runtime.arguments import Floats, finite_array, whole_number
 from jaxadapt.runtime.precision import array_module, under_transform
@@ -65,3 +70,146 @@ def as_point(name: str, space: Space, value: Any) -> Any:
     if not under_transform() and (array != np.clip(array.round(), 0, space.count - 1)).any():
         raise ValueError(f"{name} must hold integers from 0 to {space.count - 1}, got {value}")
     return array.astype(int)
+
+
+_ALL_DIGITS: Any = {"all": str}
+_ROUNDING_ULPS = 64
+_MOST_SLACK = 2.0**-12
+"""The share of its width by which rounding may carry a point past an end, however large that is."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """Points are float vectors, called rows here; integer coordinates hold whole numbers."""
+
+    lower: Floats
+    upper: Floats
+    structure: Any = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    integer_leaves: tuple[bool, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, spaces: Any) -> "Region":
+        leaves, structure = jax.tree.flatten(spaces)
+        return cls(
+            np.concatenate([[], *(space.lower.ravel() for space in leaves)]),
+            np.concatenate([[], *(space.upper.ravel() for space in leaves)]),
+            structure,
+            tuple(space.shape for space in leaves),
+            tuple(isinstance(space, Integers) for space in leaves),
+        )
+
+    def times(self, other: "Region") -> "Region":
+        """The region of pairs (a point of this one, a point of `other`)."""
+        return Region(
+            np.concatenate([self.lower, other.lower]),
+            np.concatenate([self.upper, other.upper]),
+            jax.tree_util.treedef_tuple([self.structure, other.structure]),
+            self.shapes + other.shapes,
+            self.integer_leaves + other.integer_leaves,
+        )
+
+    @property
+    def dim(self) -> int:
+        return len(self.lower)
+
+    @property
+    def integer(self) -> NDArray[np.bool_]:
+        """Which coordinates are integers."""
+        sizes = [math.prod(shape) for shape in self.shapes]
+        return np.repeat(np.array(self.integer_leaves, bool), sizes)
+
+    @property
+    def count(self) -> int | None:
+        """The number of points, or None if there are infinitely many."""
+        if (self.lower < self.upper)[~self.integer].any():
+            return None
+        return math.prod(int(width) + 1 for width in self.upper - self.lower)
+
+    def point(self, rows: Any) -> Any:
+        """The pytree that a row stands for. Leading axes are kept."""
+        leaves, start = [], 0
+        for shape, integer in zip(self.shapes, self.integer_leaves, strict=True):
+            stop = start + math.prod(shape)
+            leaf = rows[..., start:stop].reshape(rows.shape[:-1] + shape)
+            leaves.append((leaf.astype(int) if integer else leaf)[()])
+            start = stop
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def rows(self, name: str, stacked: Any) -> Floats:
+        """The rows of explicit points, stacked on a first axis. All must lie in the region."""
+        try:
+            parts = self.structure.flatten_up_to(stacked)
+        except ValueError as error:
+            layout = self.structure.unflatten(f"shape (n, *{shape})" for shape in self.shapes)
+            raise ValueError(
+                f"{name} must be a count, or n points stacked in one pytree: {layout}"
+            ) from error
+        leaves = [finite_array(name, leaf) for leaf in parts]
+        count = len(leaves[0]) if leaves and leaves[0].ndim else 1
+        found, expected = [leaf.shape for leaf in leaves], [(count, *s) for s in self.shapes]
+        if found != expected or count == 0:
+            raise ValueError(
+                f"{name} must be a whole number or at least one point, stacked on a first axis: "
+                f"expected shapes {expected}, got {found}"
+            )
+        rows = np.hstack([np.empty((count, 0)), *(leaf.reshape(count, -1) for leaf in leaves)])
+        if not (inside := self.contains(rows)).all():
+            index = int(np.argmin(inside))
+            raise ValueError(f"{name}[{index}] = {rows[index].tolist()} is outside {self}")
+        return self.nearest(rows)
+
+    def contains(self, rows: Any) -> Any:
+        """Whether each row is in the region up to rounding. NaN is not."""
+        xp = array_module()
+        lower, upper = self.widened(_ROUNDING_ULPS * xp.finfo(rows.dtype).eps)
+        within = (rows >= lower) & (rows <= upper) & xp.isfinite(rows)
+        if self.integer.any():
+            within &= ~self.integer | (rows == rows.round())
+        return within.all(axis=-1)
+
+    def widened(self, error: Any) -> tuple[Any, Any]:
+        """The ends that a point of the region may reach with this relative rounding error."""
+        xp, ends = array_module(), (self.lower, self.upper)
+        width, slack = self.upper - self.lower, error * xp.maximum(*map(abs, ends))
+        most = xp.where(self.integer, 0, xp.where(width > 0, _MOST_SLACK * width, xp.inf))
+
+        def reach(end: Any, outwards: int) -> Any:
+            # JAX's default arrays are float32, so an end such as 0.1 may arrive rounded outwards.
+            copied = outwards * (_in_float32(end) - end)
+            moved = xp.maximum(slack, xp.where(xp.isfinite(copied) & (copied <= most), copied, 0))
+            return end + outwards * xp.minimum(moved, most)
+
+        return reach(self.lower, -1), reach(self.upper, 1)
+
+    def nearest(self, rows: Floats) -> Floats:
+        """The closest points of the region."""
+        return np.clip(np.where(self.integer, rows.round(), rows), self.lower, self.upper)
+
+    def from_unit(self, fractions: Floats) -> Floats:
+        """Map the unit cube onto the region, giving each integer an equal share."""
+        spread = fractions * (self.upper - self.lower + self.integer)
+        if self.integer.any():
+            np.floor(spread, out=spread, where=self.integer)
+        spread += self.lower
+        np.copyto(spread, self.upper, where=(fractions >= 1) | (spread > self.upper))
+        return spread
+
+    def __repr__(self) -> str:
+        lower, upper = (
+            np.array2string(end, formatter=_ALL_DIGITS) for end in (self.lower, self.upper)
+        )
+        return f"the box from {lower} to {upper}"
+
+
+def widths(region: Region) -> Any:
+    """How far each coordinate can move continuously."""
+    return jnp.where(region.integer, 0, region.upper - region.lower)
+
+
+def _in_float32(values: Any) -> Any:
+    if under_transform():
+        return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=23)
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
-from jaxadapt.core.learners import Learner, predict_with, require_shape
-from jaxadapt.core.region import Region
+from jaxadapt.core.learners import Context, Learner, predict_with, require_shape
 from jaxadapt.core.rollout import Dialogue, example, example_context
+from jaxadapt.core.spaces import Region
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.runtime.tracing import Traced, trace
 

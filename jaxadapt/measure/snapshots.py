@@ -3,17 +3,82 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
+from jax.tree_util import Partial
 from numpy.typing import DTypeLike
 
+from jaxadapt.core.bounds import UNBOUNDED, Bound, Strength
 from jaxadapt.core.family import Family
-from jaxadapt.core.learners import Learner
-from jaxadapt.measure.probes import errors_at, probes, values_at
+from jaxadapt.core.learners import Learner, predict_with
+from jaxadapt.core.rollout import traced_family
+from jaxadapt.core.spaces import Region
 from jaxadapt.measure.problem import Problem
-from jaxadapt.runtime.arguments import require_outside_transform
+from jaxadapt.measure.results import MeasurementError, Witness, WorstCase, plain
+from jaxadapt.runtime.arguments import Floats, require_outside_transform
+from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.devices import tiles
 from jaxadapt.runtime.precision import Precision, PrecisionError
+from jaxadapt.runtime.tracing import Traced, run
+from jaxadapt.solvers.sampling import Grid
+
+_PROBES = 2**14
+_MOST_NUMBERS = 2**22
+_MOST_WORK = 2**28
+_BATCH = 2**10
+
+
+class Sizes(NamedTuple):
+    """Both are taken on a sample, over its finite values."""
+
+    magnitude: float
+    """The largest absolute value."""
+    variation: float
+    """The largest difference between two tasks at one input."""
+
+    @classmethod
+    def of(cls, family: Family) -> "Sizes":
+        host, pairs = Precision.host(), Region.of((family.tasks, family.domain))
+        with host.active():
+            answer = traced_family(family)
+        rows, cut = probes(pairs), Region.of(family.tasks).dim
+        others = np.hstack([np.random.default_rng(0).permutation(rows[:, :cut]), rows[:, cut:]])
+        values, other_values = (values_at(answer, pairs, part, host) for part in (rows, others))
+        with np.errstate(invalid="ignore"):
+            samples = values, values - other_values
+        return cls(*(float(abs(v[np.isfinite(v)]).max(initial=0)) for v in samples))
+
+
+def probes(pairs: Region, work: int = 1) -> Floats:
+    """A sample of pairs, which is smaller if each takes much `work`."""
+    count = min(_PROBES, _MOST_NUMBERS // max(pairs.dim, 1), max(_MOST_WORK // work, _BATCH))
+    return Grid.spread(pairs, count).all_rows()
+
+
+def values_at(answer: Any, pairs: Region, rows: Floats, precision: Precision) -> np.ndarray:
+    return _on_rows(Partial(_value, answer, pairs), rows, precision)
+
+
+def errors_at(problem: Problem, rows: Floats, precision: Precision) -> np.ndarray:
+    return _on_rows(Partial(Problem.error, problem), rows, precision)
+
+
+def _value(answer: Any, pairs: Region, row: Any) -> Any:
+    return answer(*pairs.point(row))
+
+
+def _on_rows(function: Any, rows: Floats, precision: Precision) -> np.ndarray:
+    with precision.active():
+        parts = [_mapped(function, batch) for batch in tiles(rows, min(len(rows), _BATCH))]
+        return np.concatenate(parts, dtype=np.float64)[: len(rows)]
+
+
+@compiled
+def _mapped(function: Any, rows: Any) -> Any:
+    return jax.vmap(function)(rows)
+
 
 Result = TypeVar("Result")
 
@@ -108,3 +173,60 @@ def _require_few(changes: np.ndarray, visible: float, culprit: str, what: str) -
             f"float32 cannot represent this {culprit}: it visibly changes {share:.1%} of "
             f"sampled {what}. Leave out dtype= to use float64."
         )
+
+
+CANDIDATES = 8
+_AGREEMENT = 1e-9
+
+
+def confirm(problem: Problem, pair: Floats) -> Witness:
+    """Replay one pair just as a user would by hand. `problem` must be a float64 snapshot."""
+    task, x = problem.pairs.point(problem.pairs.nearest(np.asarray(pair, np.float64)))
+    with Precision.host().active(), np.errstate(all="ignore"):
+        context, asked = run(problem.dialogue, task)
+        target = run(problem.dialogue.answer, task, x)
+        if isinstance(problem.predictor, Traced):
+            prediction = run(problem.predictor, context, x)
+        else:
+            prediction = predict_with(problem.predictor, context, x)
+
+    inside = problem.domain.contains(asked.reshape(len(asked), problem.domain.dim))
+    for step in np.flatnonzero(~inside | ~np.isfinite(context.y))[:1]:
+        where = (
+            f"on task {plain(task)}, query {step + 1} of {len(asked)} is x = {plain(asked[step])}"
+        )
+        if not inside[step]:
+            raise MeasurementError(f"{where}, outside the domain, {problem.domain}")
+        raise MeasurementError(f"{where}, where the family's value is {context.y[step]}")
+    witness = Witness(task, x, float(prediction), float(target))
+    if not math.isfinite(witness.error):
+        raise MeasurementError(
+            f"the error is {witness.error} on task {plain(task)} at x = {plain(x)}: "
+            f"predicted {witness.prediction}, target {witness.target}"
+        )
+    return witness
+
+
+def best_witness(snapshots: Snapshots, pairs: Floats, errors: Floats, source: str) -> WorstCase:
+    """The result for pairs that a kernel found, worst first, with the errors that it read."""
+    witness = confirm(snapshots.reference, pairs[0])
+    if errors[0] == math.inf:
+        fault = (
+            f"a batched {snapshots.precision.dtype} evaluation overflowed, gave NaN or left the "
+            f"domain on {witness}, though a float64 replay does not."
+        )
+        if snapshots.precision.dtype == np.float32:
+            raise PrecisionError(f"{fault} Leave out dtype= to use float64.")
+        raise MeasurementError(
+            f"{fault} The family or the learner is unstable under rounding there."
+        )
+    # At a jump, rounding may decide the side. Then a runner-up may hold where the first does not.
+    for pair, error in zip(pairs[1:CANDIDATES], errors[1:], strict=False):
+        if error <= witness.error * (1 + _AGREEMENT):
+            break
+        witness = max(witness, confirm(snapshots.reference, pair), key=lambda w: w.error)
+    snapshots.require_close(errors[0], witness.error)
+    lower = Bound(
+        witness.error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64"
+    )
+    return WorstCase(lower, UNBOUNDED, witness)

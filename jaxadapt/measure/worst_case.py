@@ -10,14 +10,13 @@ from numpy.typing import DTypeLike
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.grid import Grid
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import WorstCase
-from jaxadapt.measure.search import Maxima, maximise
-from jaxadapt.measure.snapshots import NOISE_ULPS, Snapshots
+from jaxadapt.measure.snapshots import NOISE_ULPS, Snapshots, best_witness, confirm
 from jaxadapt.measure.sweep import worst_pairs
-from jaxadapt.measure.witness import best_witness, confirm
 from jaxadapt.runtime.arguments import whole_number
+from jaxadapt.solvers.sampling import Grid
+from jaxadapt.solvers.search import Maxima, maximise
 
 _PAIRS = 2**22
 _CHEAP_WORK = 2**6

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxadapt.nets.signals import MAX_DEPTH, Signal, relu, total
+from jaxadapt.nets.building import MAX_DEPTH, Signal, relu, total
 from jaxadapt.runtime.arguments import number_between, whole_number
 
 

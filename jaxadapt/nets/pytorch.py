@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxadapt.nets.algebra import affine, compose
+from jaxadapt.nets.building import affine, compose
 from jaxadapt.nets.relu_net import ReluNet
 
 # The pre-forward hooks of these modules compute a layer's weights, and leave its input alone.

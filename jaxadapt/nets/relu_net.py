@@ -1,10 +1,15 @@
-"""The fully connected ReLU network of Definition A.1, as a pytree."""
+"""The fully connected ReLU network of Definition A.1: as a pytree, in a stack, and in fractions."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxadapt.runtime.arguments import Floats, finite_array
@@ -111,3 +116,97 @@ class ReluNet:
     def __repr__(self) -> str:
         widths = [self.inputs, *(weights.shape[-2] for weights, _ in self.layers)]
         return f"ReluNet({'-'.join(map(str, widths))})"
+
+
+@jax.tree_util.register_pytree_node_class
+class NetStack:
+    """Networks with equal outputs, each reading a prefix of one input vector.
+
+    Those of like shape are padded with zeros and stacked, so that one branch serves them all and
+    a small network never pays for a large one.
+    """
+
+    def __init__(self, groups: list[ReluNet], places: Any) -> None:
+        self.groups = groups
+        self.places = places  # (group, position in it) for each network
+
+    @classmethod
+    def of(cls, nets: Sequence[ReluNet]) -> "NetStack":
+        members: dict[tuple[int, int], list[ReluNet]] = defaultdict(list)
+        places = []
+        for net in nets:
+            widest = max(len(bias) for _, bias in net.layers)
+            kind = (net.depth, widest.bit_length() // 2)
+            members[kind].append(net)
+            places.append((list(members).index(kind), len(members[kind]) - 1))
+        groups = [jax.tree.map(_padded_stack, *group) for group in members.values()]
+        return cls(groups, array_module().asarray(places, "int32"))
+
+    def __call__(self, index: Any, inputs: Any) -> Any:
+        group, position = jnp.asarray(self.places)[index]
+        branches = [partial(_apply, stacked) for stacked in self.groups]
+        return jax.lax.switch(group, branches, position, inputs)
+
+    def tree_flatten(self) -> tuple[tuple[list[ReluNet], Any], None]:
+        return (self.groups, self.places), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: tuple[list[ReluNet], Any]) -> "NetStack":
+        return cls(*children)
+
+
+def _padded_stack(*arrays: Any) -> Any:
+    xp = array_module()
+    shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    return xp.stack(
+        [xp.pad(a, [(0, n - m) for n, m in zip(shape, a.shape, strict=True)]) for a in arrays]
+    )
+
+
+def _apply(stacked: ReluNet, position: Any, inputs: Any) -> Any:
+    net = jax.tree.map(lambda leaf: jnp.asarray(leaf)[position], stacked)
+    return net(inputs[: net.inputs])
+
+
+Vector = list[Fraction]
+
+
+class ExactNet:
+    """The real function that a network's stored weights define."""
+
+    def __init__(self, net: ReluNet) -> None:
+        self._layers = [
+            [
+                ([(int(i), Fraction(row[i])) for i in np.flatnonzero(row)], Fraction(offset))
+                for row, offset in zip(weights, bias, strict=True)
+            ]
+            for weights, bias in net.to_layers()
+        ]
+
+    def __call__(self, x: Iterable[Any]) -> Vector:
+        values = [Fraction(value) for value in x]
+        for index in range(len(self._layers)):
+            values = self._apply(index, values)
+        return values
+
+    def along(self, start: Sequence[Any], end: Sequence[Any]) -> dict[Fraction, Vector]:
+        """Its outputs from `start` (at 0) to `end` (at 1), at every point where they may bend."""
+        knots = {Fraction(at): [Fraction(v) for v in x] for at, x in enumerate((start, end))}
+        for index in range(len(self._layers)):
+            knots = _with_crossings(knots) if index else knots
+            knots = {at: self._apply(index, values) for at, values in knots.items()}
+        return knots
+
+    def _apply(self, index: int, values: Vector) -> Vector:
+        values = [max(value, Fraction(0)) for value in values] if index else values
+        return [sum((w * values[i] for i, w in terms), bias) for terms, bias in self._layers[index]]
+
+
+def _with_crossings(knots: dict[Fraction, Vector]) -> dict[Fraction, Vector]:
+    """Add a knot wherever a coordinate changes sign between two."""
+    refined = dict(knots)
+    for (left, before), (right, after) in pairwise(knots.items()):
+        ends = list(zip(before, after, strict=True))
+        for share in {a / (a - b) for a, b in ends if a * b < 0}:
+            refined[left + share * (right - left)] = [a + share * (b - a) for a, b in ends]
+    return dict(sorted(refined.items()))

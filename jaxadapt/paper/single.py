@@ -1,18 +1,26 @@
-"""A family of one task: there is nothing to learn, so nothing for adaptivity to gain."""
+"""A family of one task, and the constant learner that bounds every regime from above."""
 
 from collections.abc import Iterable
 from fractions import Fraction
+
+import numpy as np
 
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma
 from jaxadapt.core.learners import InContext
 from jaxadapt.core.spaces import Box
-from jaxadapt.nets.exact import ExactNet
+from jaxadapt.nets.building import affine, network
 from jaxadapt.nets.gadgets import tent
-from jaxadapt.nets.signals import network
-from jaxadapt.paper.constant import midrange_lemma
+from jaxadapt.nets.relu_net import ExactNet
 from jaxadapt.paper.hard import Tent
 from jaxadapt.runtime.arguments import whole_number
+
+
+def midrange_lemma(dim: int, highest: float) -> Lemma:
+    """For a family on a domain of dimension `dim` with values from 0 to `highest`."""
+    learner = InContext([], affine(np.zeros((1, dim)), [highest / 2]))
+    reason = f"the constant {highest / 2:g}, since all values lie in [0, {highest:g}]"
+    return Lemma("IC_R", "upper", Bound(highest / 2, Strength.PROVED, reason), learner)
 
 
 class SingleTask(Family):

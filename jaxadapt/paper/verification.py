@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from jaxadapt.paper.claims import tools
-from jaxadapt.paper.claims.refutation import refutation
-from jaxadapt.paper.claims.theorems import theorems_on
-from jaxadapt.paper.claims.verdicts import Claim
-from jaxadapt.paper.hats.address import counterexample
-from jaxadapt.paper.path.family import CubicalPath
-from jaxadapt.paper.scenarios import SETTINGS, Scenario, Setting
+from jaxadapt.paper import lemmas
+from jaxadapt.paper.address_spike import counterexample
+from jaxadapt.paper.claims import Claim
+from jaxadapt.paper.cubical_path import CubicalPath
+from jaxadapt.paper.refutation import refutation
+from jaxadapt.paper.theorems import SETTINGS, Scenario, Setting, theorems_on
 from jaxadapt.runtime.arguments import require_outside_transform, whole_number
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import side_by_side
@@ -75,7 +74,7 @@ def verify(
     if "address-spike" in settings:
         jobs.append(lambda: ([], [refutation(*counterexample(), seed)]))
     if scenario is None:
-        jobs.append(lambda: ([], tools.claims(settings["pointed-value"], path.eta, seed)))
+        jobs.append(lambda: ([], lemmas.claims(settings["pointed-value"], path.eta, seed)))
     outcomes = side_by_side(jobs, "verify")  # most time goes to compiling, outside Python's lock
     claims = [claim for _, claims in outcomes for claim in claims]
     return Verification([s for found, _ in outcomes for s in found], sorted(claims, key=_place))

@@ -4,7 +4,7 @@ Each function draws on `ax`, or on a new figure, and returns the axes. Colour is
 difference between two things.
 """
 
-from jaxadapt.plots.comparisons import against_queries, against_weights, regimes
+from jaxadapt.plots.brackets import against_queries, against_weights, regimes
 from jaxadapt.plots.figures import address_spike, cubical_path, pointed_value
 from jaxadapt.plots.studies import study
 from jaxadapt.plots.tasks import task, two_tasks, witness

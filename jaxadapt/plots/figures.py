@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from jaxadapt.paper.address_spike import AddressSpike
+from jaxadapt.paper.cubical_path import CubicalPath
 from jaxadapt.paper.hard import Tent
-from jaxadapt.paper.hats.address import AddressSpike
-from jaxadapt.paper.hats.value import PointedValue
-from jaxadapt.paper.path.family import CubicalPath
-from jaxadapt.plots import lines, tasks
+from jaxadapt.paper.pointed_value import PointedValue
+from jaxadapt.plots import tasks
 from jaxadapt.plots.slices import Slice
 from jaxadapt.plots.style import BLUE, ORANGE, axes, legend
 
@@ -71,7 +71,7 @@ def _hats(
     view = Slice.of(family.domain, landmarks=centres)
     values, inputs = view.target(family, task), view.ticks[0]
     ax.axvspan(2 / 3, 1, color="#f0f0f0")
-    lines.curve(ax, view, values, "task")
+    tasks.curve(ax, view, values, "task")
     moving = abs(inputs - address) <= family.delta
     ax.fill_between(inputs[moving], values[moving], color=ORANGE, alpha=0.6, linewidth=0)
     for centre, name in zip(centres, heights, strict=True):

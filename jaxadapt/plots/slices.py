@@ -8,11 +8,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family
-from jaxadapt.core.learners import Learner, predict_with
-from jaxadapt.core.region import Region
-from jaxadapt.core.spaces import Box, Space, as_point
+from jaxadapt.core.learners import Context, Learner, predict_with
+from jaxadapt.core.spaces import Box, Region, Space, as_point
 from jaxadapt.runtime.arguments import Floats, whole_number
 from jaxadapt.runtime.tracing import evaluate
 

@@ -1,22 +1,148 @@
-"""A task with a learner's queries and prediction, a witness, and two indistinguishable tasks."""
+"""Tasks and learners along a line or on a plane."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.patheffects import withStroke
+from scipy.optimize import isotonic_regression
 
-from jaxadapt.core.context import Context
 from jaxadapt.core.family import Family, require_family
-from jaxadapt.core.learners import Learner, require_learner
+from jaxadapt.core.learners import Context, Learner, require_learner
 from jaxadapt.core.rollout import rollout
 from jaxadapt.core.spaces import Box
 from jaxadapt.measure.results import Witness, WorstCase
-from jaxadapt.plots import lines, planes
 from jaxadapt.plots.slices import Slice
-from jaxadapt.plots.style import SQUARE, WIDE, axes, legend
-from jaxadapt.regimes.indistinguishable import TwoTasks
+from jaxadapt.plots.style import BLUE, GREY, INK, ORANGE, QUERY, SQUARE, WIDE, axes, legend
+from jaxadapt.regimes.two_tasks import TwoTasks
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.solvers.sampling import Indices
+
+_ROLES: dict[str, dict[str, Any]] = {
+    "alone": {"color": INK, "linewidth": 1.4, "marker": "s", "markersize": 3},
+    "under": {"color": "#b3b3b3", "linewidth": 3.6, "marker": "s", "markersize": 7},
+    "over": {"color": BLUE, "linewidth": 1.4, "linestyle": (0, (3.5, 1.5)), "marker": "+"},
+}
+_NUMBER_POINTS = 13
+"""The width that a query's number needs."""
+_HEADROOM = 0.2
+"""The share of the data's height that is kept free for the numbers."""
+
+
+def curve(ax: Axes, view: Slice, values: Floats, label: str, role: str = "alone") -> None:
+    """Of two curves, one is wide and one dashed, so that both show where they agree."""
+    (drawn,) = ax.plot(view.ticks[0], values, label=label, **_ROLES[role])
+    if view.discrete:
+        drawn.set_linestyle("none")
+        ax.locator_params(axis="x", integer=True)
+    else:
+        drawn.set_marker("")
+    ax.set_xlabel(view.names[0])
+
+
+def gap(ax: Axes, place: float, ends: tuple[float, float], label: str) -> None:
+    """A vertical bar between two values at one input."""
+    style: dict[str, Any] = {"linewidth": 2.2, "marker": "X", "markersize": 9, "mec": "white"}
+    ax.plot([place, place], ends, color=ORANGE, label=label, zorder=4, **style)
+
+
+def queries_on_line(ax: Axes, view: Slice, context: Context, seen: Indices, label: str) -> None:
+    """A dot at each answer that is `seen`, tied to its number in a row above. Draw it last."""
+    places, answers = view.project(context.x)[:, 0], context.y
+    room = max(int(ax.bbox.width / ax.figure.dpi * 72 / _NUMBER_POINTS), 1)
+    label += f", the first {room} numbered" * (len(seen) > room)
+    ax.plot(places[seen], answers[seen], "o", label=label, **QUERY)
+    if not len(seen):
+        return
+
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    ax.set_ylim(bottom, top + _HEADROOM * (top - bottom))
+    numbered = seen[:room][np.argsort(places[seen[:room]], kind="stable")]
+    slots = _spread((places[numbered] - left) / (right - left), 1 / room)
+    for index, slot in zip(numbered, slots, strict=True):
+        ax.annotate(
+            str(index + 1),
+            (places[index], answers[index]),
+            (slot, 0.96),
+            textcoords="axes fraction",
+            ha="center",
+            va="center",
+            fontsize=8.5,
+            arrowprops={"arrowstyle": "-", "color": GREY, "linewidth": 0.6, "relpos": (0.5, 0)},
+        )
+
+
+def _spread(wanted: Floats, distance: float) -> Floats:
+    """The places in [0, 1] nearest to the sorted `wanted` that keep `distance` from each other."""
+    steps = distance * np.arange(len(wanted))
+    starts = isotonic_regression(wanted - steps).x
+    return np.asarray(np.clip(starts, distance / 2, 1 - distance / 2 - steps[-1]) + steps, float)
+
+
+_SHADES = ListedColormap(colormaps["Greys"](np.linspace(0.02, 0.7, 256))).with_extremes(bad=ORANGE)
+"""Short of black, so that marks show on it. A value that is not finite stands out."""
+_MOST_NUMBERED = 32
+_CROWDED = 0.04
+"""Queries closer than this share of the picture get one label."""
+_CONTOURS = 5
+_UNCLIPPED: dict[str, Any] = {"clip_on": False, "in_layout": False}
+"""For marks, which often lie on the domain's edge."""
+
+
+def shade(ax: Axes, view: Slice, values: Floats, label: str) -> None:
+    """Darker for larger values, with a scale beside the axes."""
+    mesh = ax.pcolormesh(*view.ticks, values, cmap=_SHADES, shading="nearest", rasterized=True)
+    ax.figure.colorbar(mesh, cax=ax.inset_axes((1.04, 0, 0.04, 1)), label=label)
+    ax.set(xlabel=view.names[0], ylabel=view.names[1], box_aspect=1)
+    ax.spines[:].set_visible(True)
+    if view.discrete:
+        ax.locator_params(integer=True)
+
+
+def contours(ax: Axes, view: Slice, values: Floats, label: str) -> None:
+    """Dashed level lines with their values. A constant has none, so its label gives its value."""
+    finite = values[np.isfinite(values)]
+    if finite.size and np.ptp(finite) == 0:
+        label += f": {finite[0]:.3g} everywhere"
+    elif finite.size and min(values.shape) > 1:
+        # Levels between round values keep off the plateaus, where rounding would draw noise.
+        levels = finite.min() + np.ptp(finite) * (np.arange(_CONTOURS) + 0.45) / _CONTOURS
+        lines = ax.contour(
+            *view.ticks, values, np.unique(levels), colors=BLUE, linestyles="--", linewidths=1
+        )
+        ax.clabel(lines, fmt="%.2g", fontsize=7)
+    ax.plot([], [], "--", color=BLUE, linewidth=1, label=label)
+
+
+def cross(ax: Axes, place: Floats, label: str) -> None:
+    ax.plot(*place, "X", color=ORANGE, mec="white", ms=11, label=label, zorder=6, **_UNCLIPPED)
+
+
+def queries_on_plane(ax: Axes, view: Slice, context: Context, seen: Indices, label: str) -> None:
+    """A dot at each query that is `seen`, with its number beside it."""
+    places = view.project(context.x)
+    reach = _CROWDED * np.array([np.ptp(ticks) for ticks in view.ticks])
+    label += f", the first {_MOST_NUMBERED} numbered" * (len(seen) > _MOST_NUMBERED)
+    ax.plot(*places[seen].T, "o", label=label, **QUERY, **_UNCLIPPED)
+
+    groups: dict[int, list[str]] = {}
+    for index in seen[:_MOST_NUMBERED]:
+        near = (first for first in groups if (abs(places[first] - places[index]) <= reach).all())
+        groups.setdefault(next(near, index), []).append(str(index + 1))
+    for first, numbers in groups.items():
+        ax.annotate(
+            ",".join(numbers),
+            tuple(places[first]),
+            (3, 3),
+            textcoords="offset points",
+            fontsize=8.5,
+            zorder=7,
+            path_effects=[withStroke(linewidth=2.5, foreground="white")],
+        )
+
 
 Along = int | Sequence[int] | None
 Shown = Literal["task", "prediction", "error"]
@@ -121,13 +247,13 @@ def _drawn(ax: Axes | None, view: Slice, functions: dict[str, Floats]) -> Axes:
     ax = axes(ax, WIDE if view.is_line else SQUARE)
     (name, values), *others = functions.items()
     if view.is_line:
-        lines.curve(ax, view, values, name, "under" if others else "alone")
+        curve(ax, view, values, name, "under" if others else "alone")
         for other, other_values in others:
-            lines.curve(ax, view, other_values, other, "over")
+            curve(ax, view, other_values, other, "over")
     else:
-        planes.shade(ax, view, values, name)
+        shade(ax, view, values, name)
         for other, other_values in others:
-            planes.contours(ax, view, other_values, other)
+            contours(ax, view, other_values, other)
     return ax
 
 
@@ -137,9 +263,9 @@ def _mark(ax: Axes, view: Slice, ends: tuple[float, float], label: str) -> None:
         return
     (place,) = view.project(view.anchor)
     if view.is_line:
-        lines.gap(ax, place[0], ends, label)
+        gap(ax, place[0], ends, label)
     else:
-        planes.cross(ax, place, label)
+        cross(ax, place, label)
 
 
 def _queries(ax: Axes, view: Slice, context: Context) -> None:
@@ -150,7 +276,7 @@ def _queries(ax: Axes, view: Slice, context: Context) -> None:
     hidden = len(context.y) - len(seen)
     label = "queries" if view.holds(context.x) else "queries, projected"
     label += f", {hidden} not in view" * (hidden > 0)
-    (lines.queries if view.is_line else planes.queries)(ax, view, context, seen, label)
+    (queries_on_line if view.is_line else queries_on_plane)(ax, view, context, seen, label)
 
 
 def _finished(ax: Axes, view: Slice) -> Axes:

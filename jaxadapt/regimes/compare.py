@@ -8,10 +8,9 @@ from typing import Any
 
 from jaxadapt.core.family import Family, require_family
 from jaxadapt.core.learners import Learner, require_learner
-from jaxadapt.regimes.evidence import Budget
-from jaxadapt.regimes.findings import Entrant, Findings
+from jaxadapt.regimes.comparison import Budget
 from jaxadapt.regimes.general import general_findings
-from jaxadapt.regimes.ledger import Ledger
+from jaxadapt.regimes.known_bounds import Entrant, Findings, Ledger
 from jaxadapt.regimes.training import can_train, train_both
 from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
 from jaxadapt.runtime.hosts import on_this_host

@@ -16,10 +16,10 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
+from jaxadapt.runtime.lapack import LAPACK
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.programs import as_numpy
 from jaxadapt.runtime.settings import ThreadPool
-from jaxadapt.runtime.unbatched import LAPACK
 
 _MAX_THREADS = 32
 _ONE_AT_A_TIME = LAPACK | {"fft", "pure_callback", "io_callback"}

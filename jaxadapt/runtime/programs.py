@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
+from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.lapack import LAPACK, unbatched
 from jaxadapt.runtime.settings import active_device
-from jaxadapt.runtime.unbatched import LAPACK, unbatched
 
 _COSTLY = {"sin", "cos", "tan", "atan2", "exp", "log", "log1p", "pow", "tanh", "logistic", "erf"}
 
@@ -178,3 +179,25 @@ def as_numpy(value: Any) -> np.ndarray:
 def _digest(value: Any) -> Hashable:
     array = as_numpy(value)
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
+_BODIES = {
+    "jit": "jaxpr",
+    "checkpoint": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def callee(eqn: Any) -> Any:
+    """The jaxpr that computes an equation's results from its operands, or None if it is basic."""
+    if (name := eqn.primitive.name) in _BODIES:
+        return eqn.params[_BODIES[name]]
+    if name != "call_hi_primitive":
+        return None
+    # An operation that JAX itself defines by simpler ones, such as `searchsorted`.
+    call = compiled(lambda *values: eqn.primitive.bind(*values, **eqn.params))
+    examples = [np.zeros(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars]
+    return call.trace(*examples).lojax.jaxpr  # type: ignore[attr-defined]

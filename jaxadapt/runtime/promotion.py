@@ -23,7 +23,7 @@ from jax.extend.core import (
     take_current_trace,
 )
 
-from jaxadapt.runtime.calls import callee
+from jaxadapt.runtime.programs import callee
 
 Dtypes = frozenset[np.dtype[Any]]
 

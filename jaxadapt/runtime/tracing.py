@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxadapt.runtime.blame import blamed
 from jaxadapt.runtime.compiling import compiled
+from jaxadapt.runtime.errors import blamed
 from jaxadapt.runtime.precision import Precision, PrecisionError, caller_has_x64, under_transform
 from jaxadapt.runtime.programs import Program, as_numpy
 from jaxadapt.runtime.promotion import (

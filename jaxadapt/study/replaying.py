@@ -11,23 +11,19 @@ import numpy as np
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.probes import Sizes
-from jaxadapt.measure.snapshots import Snapshots
-from jaxadapt.measure.witness import confirm
+from jaxadapt.measure.snapshots import Sizes, Snapshots, confirm
 from jaxadapt.records import Record
+from jaxadapt.regimes.answers import queries_only
 from jaxadapt.regimes.comparison import ROUNDING
-from jaxadapt.regimes.indistinguishable.oracle import queries_only
-from jaxadapt.regimes.indistinguishable.replay import Replay
+from jaxadapt.regimes.two_tasks import Replay
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.blame import is_broken_code, one_line
+from jaxadapt.runtime.errors import is_broken_code, one_line
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import progress
 from jaxadapt.storage import load
 from jaxadapt.study.building import Workshop
-from jaxadapt.study.journal import is_study, read, results_of
-from jaxadapt.study.kept import Kept
-from jaxadapt.study.plan import Run
-from jaxadapt.study.sources import Sources
+from jaxadapt.study.journal import Kept, is_study, read, results_of
+from jaxadapt.study.plan import Run, Sources
 
 _AGREEMENT = 1e-9
 """The share of an error by which another machine's rounding may change it."""

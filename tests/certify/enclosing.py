@@ -6,15 +6,13 @@ import jax
 import mpmath
 import numpy as np
 
-from jaxadapt.measure.certify.arithmetic.cases import Cases
-from jaxadapt.measure.certify.arithmetic.forms import Enclosure
-from jaxadapt.measure.certify.arithmetic.intervals import Interval
-from jaxadapt.measure.certify.arithmetic.planes import planes
-from jaxadapt.measure.certify.arithmetic.symbols import Symbols
-from jaxadapt.measure.certify.lowering.algebra import Algebra
-from jaxadapt.measure.certify.lowering.walk import record
-from jaxadapt.measure.certify.routine import Routine
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.solvers.prover.algebra import Algebra
+from jaxadapt.solvers.prover.enclosures.affine import Cases, Enclosure, Symbols
+from jaxadapt.solvers.prover.enclosures.intervals import Interval
+from jaxadapt.solvers.prover.enclosures.relu import planes
+from jaxadapt.solvers.prover.interpreter import record
+from jaxadapt.solvers.prover.tape import Routine
 
 mp = mpmath.mp.clone()
 mp.prec = 2400  # a sum of any two floats is exact

@@ -13,7 +13,9 @@ from jax import lax
 from known_maxima import SILENT, UNIT, cube, hat
 
 import jaxadapt as ja
-from jaxadapt.measure.certify import NoRuleError, Stop, driver, routine
+from jaxadapt.solvers.prover import branch_and_bound, tape
+from jaxadapt.solvers.prover.branch_and_bound import Stop
+from jaxadapt.solvers.prover.rules import NoRuleError
 
 GRID = np.linspace(0, 1, 9)
 SPOT = 0.3712345
@@ -158,9 +160,9 @@ def ripples(x):
 
 @pytest.mark.parametrize("ticks", [1, 30, 300, 1000])
 def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
-    monkeypatch.setattr(driver, "_FEW_DIMENSIONS", 6)
+    monkeypatch.setattr(branch_and_bound, "_FEW_DIMENSIONS", 6)
     clock = type("Clock", (), {"monotonic": itertools.count().__next__})
-    for module in driver, routine:
+    for module in branch_and_bound, tape:
         monkeypatch.setattr(module, "time", clock)
     result = ja.certify(
         single(lambda x: jnp.sin(9 * x).prod(), cube(6)), SILENT, tol=1e-13, seconds=ticks
@@ -171,14 +173,14 @@ def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
 
 
 def test_stops_when_open_boxes_outgrow_their_memory(monkeypatch):
-    monkeypatch.setattr(driver, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(branch_and_bound, "MOST_BYTES", 10_000)
     result = ja.certify(single(ripples, cube(4, -1)), SILENT)
     assert result.stopped == Stop.MEMORY
     assert result.lower <= 4 <= result.upper < math.inf
 
 
 def test_a_long_run_searches_for_its_witness(monkeypatch):
-    monkeypatch.setattr(driver, "_MANY_BATCHES", 0)
+    monkeypatch.setattr(branch_and_bound, "_MANY_BATCHES", 0)
     peak = np.linspace(0.1, 0.9, 12)
     result = ja.certify(single(lambda x: 1 / (1 + abs(x - peak).sum()), cube(12)), SILENT, tol=0.01)
     assert result.lower >= 0.999

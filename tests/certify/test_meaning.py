@@ -15,8 +15,7 @@ from jax.scipy import special
 from known_maxima import SILENT, UNIT
 
 import jaxadapt as ja
-from jaxadapt.measure.certify import driver
-from jaxadapt.measure.certify.lowering import rules
+from jaxadapt.solvers.prover import branch_and_bound, rules
 
 COUNTS = ja.Family(lambda k, x: 1.0 * (x < k), ja.Integers(11), ja.Integers(10))
 WEIGHT = np.ones(1, np.float32)
@@ -123,8 +122,8 @@ def test_a_wrong_rule_is_caught_by_execution(monkeypatch, wrong):
 
 
 def tampered(monkeypatch, change):
-    examine = driver.examine
-    monkeypatch.setattr(driver, "examine", lambda *arguments: change(examine(*arguments)))
+    examine = branch_and_bound.examine
+    monkeypatch.setattr(branch_and_bound, "examine", lambda *arguments: change(examine(*arguments)))
 
 
 def test_a_bound_below_the_witness_is_caught(monkeypatch):
@@ -135,14 +134,14 @@ def test_a_bound_below_the_witness_is_caught(monkeypatch):
 
 def test_the_upper_end_covers_the_parts_that_were_cut_off(monkeypatch):
     """Here every box is cut down to where no error is, so only that record holds the bound."""
-    examine, thresholds = driver.examine, []
+    examine, thresholds = branch_and_bound.examine, []
 
     def cutting(prover, boxes, threshold, deadline):
         found = examine(prover, boxes, threshold, deadline)
         thresholds.append(threshold)
         return replace(found, boxes=replace(found.boxes, upper=np.zeros(len(boxes))), cut=True)
 
-    monkeypatch.setattr(driver, "examine", cutting)
+    monkeypatch.setattr(branch_and_bound, "examine", cutting)
     proof = ja.certify(single(lambda x: x * (1 - x)), SILENT, tol=0.1)
     assert proof.upper == thresholds[0] > 0.25
 

@@ -9,11 +9,9 @@ import pytest
 from certify.enclosing import UNDEFINED, assert_encloses, mp, random_boxes, real
 
 import jaxadapt as ja
-from jaxadapt.measure.certify.boxes import Boxes
-from jaxadapt.measure.certify.examination import examine
-from jaxadapt.measure.certify.prover import Prover
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.solvers.prover.boxes import Boxes, Prover, examine
 
 SHARED = [
     lambda a, b, c: a + b,

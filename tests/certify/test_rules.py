@@ -11,8 +11,8 @@ from certify.enclosing import assert_encloses, enclose, mp, random_boxes, real, 
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxadapt.measure.certify.lowering import rules
 from jaxadapt.runtime.tracing import evaluate
+from jaxadapt.solvers.prover import rules
 
 exp, log, sqrt, power = map(real, ["exp", "log", "sqrt", "power"])
 W = np.random.default_rng(0).normal(size=(3, 4))

@@ -1,1 +1,0 @@
-"""From a jaxpr to a tape of operations on enclosures."""

@@ -1,1 +1,0 @@
-"""A verdict on each checkable statement of the paper, computed from evidence."""

@@ -1,0 +1,165 @@
+"""Fixed queries: the fewest that tell apart every wide pair of tasks, a hitting set."""
+
+import time
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import csr_array
+from scipy.spatial.distance import cdist
+
+from jaxadapt.regimes.general.bisection import Refutation, crowd, require_time
+from jaxadapt.regimes.general.table import Table, distinct_columns
+from jaxadapt.solvers.sampling import Indices
+
+Booleans = NDArray[np.bool_]
+
+_NEW_ENTRIES = 2**12
+_INFEASIBLE = 2
+
+
+def hitting_set(rows: Booleans, active: Booleans, budget: int, deadline: float) -> Indices | None:
+    """At most `budget` columns, or None if the `active` rows alone need more.
+
+    HiGHS is slow on long rows and most rows are redundant, so a row joins `active`, which is
+    changed in place, only once a solution has missed it.
+    """
+    sizes, columns = rows.sum(axis=1), np.zeros(0, np.int64)
+    while len(missed := np.flatnonzero(~rows[:, columns].any(axis=1))):
+        missed = missed[np.argsort(sizes[missed], kind="stable")]
+        active[missed[np.cumsum(sizes[missed]) <= _NEW_ENTRIES]] = True
+        apart = missed[_disjoint(rows[missed])]
+        active[apart] = True
+        if len(apart) > budget or (found := _solved(rows[active], budget, deadline)) is None:
+            return None
+        columns = found
+    return columns
+
+
+def _disjoint(rows: Booleans) -> list[int]:
+    """Rows that share no column, so that each needs one of its own."""
+    used, chosen = np.zeros(rows.shape[1], bool), []
+    for index, row in enumerate(rows):
+        if not (used & row).any():
+            used |= row
+            chosen.append(index)
+    return chosen
+
+
+def _solved(rows: Booleans, budget: int, deadline: float) -> Indices | None:
+    columns = distinct_columns(rows)
+    ones = np.ones(len(columns))
+    hits = LinearConstraint(csr_array(rows[:, columns], dtype=float), lb=1)
+    result = milp(
+        ones,
+        integrality=ones.astype(int),
+        bounds=Bounds(0, 1),
+        constraints=[hits, LinearConstraint(ones, ub=budget)],
+        # Any set within the budget will do; the objective only steers the search.
+        options={"time_limit": require_time(deadline), "mip_rel_gap": 1},
+    )
+    if result.status == _INFEASIBLE:
+        return None
+    if result.x is None:
+        raise TimeoutError
+    return columns[result.x > 0.5]
+
+
+_COMPARISONS = 2**26
+"""The work that one round may spend on choosing pairs."""
+_PARTNERS, _NEW_PAIRS = 8, 2**11
+
+
+class Design(NamedTuple):
+    """Queries, the groups of tasks that they leave with one context, and each group's gap."""
+
+    queries: tuple[int, ...]
+    groups: list[Indices]
+    gaps: list[float]
+
+    @property
+    def gap(self) -> float:
+        return max(self.gaps)
+
+
+class DesignSolver:
+    """A pair is listed only once a design has missed it, and then serves every budget."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._pairs: dict[tuple[int, int], float] = {}
+        self._greedy = [self._design(())]
+        self._largest = table.ranked(table.everyone, table.every_query)[1]
+
+    def greedy(self, budget: int, deadline: float) -> Design:
+        """Keep adding the query that divides the widest group most evenly."""
+        table = self.table
+        while len(self._greedy) <= budget and time.monotonic() < deadline:
+            design = self._greedy[-1]
+            widest = max(
+                zip(design.gaps, design.groups, strict=True), key=lambda g: (g[0], len(g[1]))
+            )
+            if not len(ranked := table.ranked(widest[1], table.every_query)[0]):
+                break
+            self._greedy.append(self._extended(design, ranked[0]))
+        return self._greedy[: budget + 1][-1]
+
+    def attempt(self, budget: int, gap: float, deadline: float) -> Design | Refutation:
+        if refutation := crowd(
+            self.table, self.table.everyone, self._largest, budget, gap, deadline
+        ):
+            return refutation
+        labels, design = self.table.labels, self._greedy[: budget + 1][-1]
+        active = np.zeros(0, bool)
+        while design.gap > gap:
+            require_time(deadline)
+            self._learn_from(design, gap)
+            wide = {pair: width for pair, width in self._pairs.items() if width > gap}
+            pairs, widths = np.array(list(wide)), np.array(list(wide.values()))
+            active = np.pad(active, (0, len(pairs) - len(active)))
+            separates = labels[pairs[:, 0]] != labels[pairs[:, 1]]
+            if (queries := hitting_set(separates, active, budget, deadline)) is None:
+                return Refutation(widths[active].min(), np.unique(pairs[active]))
+            design = self._design(tuple(queries))
+        return design
+
+    def _learn_from(self, design: Design, gap: float) -> None:
+        """Add wide pairs that `design` misses. Those that few queries separate teach most."""
+        table = self.table
+        missed = [g for g, width in zip(design.groups, design.gaps, strict=True) if width > gap]
+        tasks, columns = sum(map(len, missed)), table.values.shape[1] + len(table.queries)
+        for group in missed:
+            affordable = min(_COMPARISONS // columns, _NEW_PAIRS * len(group) // _PARTNERS) // tasks
+            spaced = group[:: -(-len(group) // max(affordable, 1))]
+            anchors = np.union1d(spaced, table.widest(group)[1])
+            distances = cdist(table.values[anchors], table.values[group], "chebyshev")
+            labels = table.labels[group].take(table.dividing(group, table.every_query), axis=1)
+            for anchor, row in zip(anchors, distances, strict=True):
+                if len(far := np.flatnonzero(row > gap)):
+                    counts = (labels[far] != labels[np.searchsorted(group, anchor)]).sum(axis=1)
+                    for partner in far[counts <= 1.25 * counts.min()][:_PARTNERS]:
+                        one, other = sorted((anchor, group[partner]))
+                        self._pairs[one, other] = row[partner]
+
+    def _design(self, queries: tuple[int, ...]) -> Design:
+        table = self.table
+        context = np.unique(table.labels[:, queries], axis=0, return_inverse=True)[1]
+        order = np.argsort(context, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(context[order])) + 1)
+        return Design(queries, groups, [table.widest(group)[0] for group in groups])
+
+    def _extended(self, design: Design, query: int) -> Design:
+        table, sizes = self.table, np.array([len(group) for group in design.groups])
+        labels, starts = (
+            table.labels[np.concatenate(design.groups), query],
+            np.cumsum(sizes) - sizes,
+        )
+        divided = np.maximum.reduceat(labels, starts) > np.minimum.reduceat(labels, starts)
+        parts = [p for group in compress(design.groups, divided) for p in table.parts(group, query)]
+        return Design(
+            (*design.queries, query),
+            [*compress(design.groups, ~divided), *parts],
+            [*compress(design.gaps, ~divided), *(table.widest(part)[0] for part in parts)],
+        )

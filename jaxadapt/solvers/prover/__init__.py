@@ -1,0 +1,1 @@
+"""Proved bounds on an objective, sound in floating point."""
