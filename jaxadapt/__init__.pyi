@@ -5,6 +5,7 @@ from . import plots as plots
 from . import report as report
 from . import study as study
 from .core.bounds import Bound as Bound
+from .core.bounds import Bracket as Bracket
 from .core.bounds import Strength as Strength
 from .core.family import Family as Family
 from .core.family import Lemma as Lemma
@@ -16,10 +17,13 @@ from .core.learners import Learner as Learner
 from .core.rollout import rollout as rollout
 from .core.spaces import Box as Box
 from .core.spaces import Integers as Integers
-from .measure.results import MeasurementError as MeasurementError
+from .measure.maximize import maximize as maximize
+from .measure.results import Certificate as Certificate
+from .measure.results import Maximum as Maximum
 from .measure.results import Witness as Witness
 from .measure.results import WorstCase as WorstCase
 from .measure.sweep import sweep as sweep
+from .measure.worst_case import certify as certify
 from .measure.worst_case import worst_case as worst_case
 from .nets.relu_net import ReluNet as ReluNet
 from .regimes.compare import compare as compare
@@ -30,8 +34,8 @@ from .regimes.two_tasks import indistinguishable as indistinguishable
 from .runtime.hosts import on_this_host as on_this_host
 from .runtime.precision import PrecisionError as PrecisionError
 from .runtime.precision import require_bits as require_bits
-from .solvers.prover.branch_and_bound import Certificate as Certificate
-from .solvers.prover.branch_and_bound import certify as certify
+from .solvers.objective import MeasurementError as MeasurementError
+from .solvers.prover.branch_and_bound import Stop as Stop
 from .solvers.prover.rules import NoRuleError as NoRuleError
 from .storage import load as load
 from .storage import save as save

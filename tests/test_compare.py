@@ -170,6 +170,23 @@ def test_a_gap_that_floats_blur_is_no_equality(fn, fixed):
     assert comparison["A_G"].lower == 0
 
 
+@pytest.mark.parametrize(
+    "options", [{"candidates": [7]}, {"learners": [ja.InContext([], lambda context, x: 1e17)]}]
+)
+def test_an_absorbed_error_is_not_zero(options):
+    comparison = ja.compare(steps(lambda b, x, step: 1e17 + step), 3, seconds=2, **options)
+    assert comparison.relation("IC_G", "A_G").symbol == "?"
+
+
+def test_answers_that_only_rounding_tells_apart_identify_nothing():
+    def noisy(t, x):  # (x / 10)^2 and a step
+        return (x / 10 + 30 * t) ** 2 - (30 * t) ** 2 - 2 * (30 * t) * (x / 10) + (x >= t)
+
+    comparison = ja.compare(ja.Family(noisy, ja.Integers(8), ja.Integers(8)), 3, seconds=2)
+    assert comparison.relation("IC_G", "A_G").symbol in "<?"
+    assert comparison["IC_G"].at_least("numerical").upper >= 0.5
+
+
 def test_an_open_relation_says_how_far_the_regimes_can_differ():
     comparison = told(("IC_G", "upper", 0.75, "proved"), ("A_G", "lower", 0.5, "proved"))
     assert "IC_G ? A_G (they can still differ by up to 0.25)" in str(comparison)
@@ -179,7 +196,7 @@ def test_identifying_a_task_bounds_nothing_where_it_has_no_value():
     with pytest.raises(ja.MeasurementError, match=r"at x = 0\.0"):
         ja.compare(ja.Family(lambda t, x: t / x, ja.Integers(4), ja.Box(-1, 1)), queries=1)
     between_floats = ja.Family(lambda t, x: t / (x * x - 0.3), ja.Integers(4), UNIT)
-    regime = ja.compare(between_floats, queries=1, seconds=2)["IC_G"]
+    regime = ja.compare(between_floats, queries=1, candidates=[0.25], seconds=2)["IC_G"]
     assert regime.at_least("numerical").upper == np.inf
     assert "not proved finite" in regime.upper_bound.evidence
 

@@ -16,18 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from device_jobs import CHORD, WAVES
-from jax.tree_util import Partial
 
 import jaxadapt as ja
 from jaxadapt import paper, study
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.snapshots import Snapshots
-from jaxadapt.measure.sweep import Kernels, Tiling, worst_inputs
 from jaxadapt.runtime import hosts
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import trace
 from jaxadapt.solvers import search
+from jaxadapt.solvers.grid import Tiling, best_inner
 
 
 @pytest.fixture(scope="module")
@@ -146,22 +145,22 @@ ACCELERATORS = pytest.mark.parametrize(("platform", "dtype"), [("cuda", "f8"), (
 @pytest.mark.parametrize("kernel", ["BlockKernel", "LayeredKernel", "FunctionKernel"])
 def test_the_sweep_lowers(platform, dtype, kernel):
     with replace(Precision.host(), dtype=np.dtype(dtype)).active():
-        kernels = Kernels.of(problem_for(kernel))
+        kernels = problem_for(kernel).in_two_stages()
         assert type(kernels.prediction).__name__ == kernel
         tiling, on_cpu = (Tiling.of(kernels, 2**20, 2**20, name) for name in (platform, "cpu"))
-        assert tiling.tasks * tiling.inputs >= 64 * on_cpu.tasks * on_cpu.inputs
-        tasks = np.zeros((tiling.tasks, kernels.tasks.dim))
-        inputs = np.zeros((tiling.tiles, tiling.inputs, 1))
-        assert_lowers(platform, worst_inputs, kernels, tasks, inputs, np.int32(1))
+        assert tiling.outer * tiling.inner >= 64 * on_cpu.outer * on_cpu.inner
+        tasks = np.zeros((tiling.outer, kernels.outer.dim))
+        inputs = np.zeros((tiling.tiles, tiling.inner, 1))
+        assert_lowers(platform, best_inner, kernels, tasks, inputs, np.int32(1))
 
 
 @ACCELERATORS
 def test_the_search_lowers(platform, dtype):
     with replace(Precision.host(), dtype=np.dtype(dtype)).active():
         problem = problem_for("BlockKernel")
-        error, rows = Partial(Problem.error, problem), np.zeros((64, problem.pairs.dim))
+        error, rows = problem, np.zeros((64, problem.region.dim))
         assert assert_lowers(platform, search._values, error, rows)
-        shared = error, problem.pairs
+        shared = error
         assert assert_lowers(platform, search._climb, shared, rows, np.ones(64), np.int32(4))
 
 
@@ -210,10 +209,10 @@ def wide_problem(name):
 )
 def test_an_accelerators_tiles_have_bounded_temporaries(name, tasks, inputs):
     with Precision.host().active():
-        kernels = Kernels.of(Problem.of(*wide_problem(name)))
+        kernels = Problem.of(*wide_problem(name)).in_two_stages()
         tiling = Tiling.of(kernels, tasks, inputs, "gpu")
-        rows = np.zeros((tiling.tasks, 2)), np.zeros((tiling.tiles, tiling.inputs, 1))
-        program = compiled(worst_inputs).trace(kernels, *rows, np.int32(1)).lower().compile()
+        rows = np.zeros((tiling.outer, 2)), np.zeros((tiling.tiles, tiling.inner, 1))
+        program = compiled(best_inner).trace(kernels, *rows, np.int32(1)).lower().compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**29
 
 

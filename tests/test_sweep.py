@@ -12,8 +12,8 @@ from known_maxima import SILENT, UNIT, cube
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
-from jaxadapt.measure import sweep
 from jaxadapt.runtime.lapack import unbatched
+from jaxadapt.solvers import grid
 
 WAVES = ja.Family(lambda t, x: jnp.sin(9 * t[0] * x + t[1]), cube(2), UNIT)
 CHORD = ja.InContext([0.0, 1.0], lambda c, x: c.y[0] + (c.y[1] - c.y[0]) * x)
@@ -51,8 +51,8 @@ def test_a_replay_by_hand_gives_the_reported_error():
 def test_ties_and_tiles_do_not_change_the_answer(monkeypatch):
     plateau = ja.Family(lambda t, x: jnp.minimum(t + x, 1.5) * (t < 1), UNIT, UNIT)
     before = ja.sweep(plateau, SILENT, 300, 700).witness
-    monkeypatch.setattr(sweep, "_CPU_TILE", 256)
-    monkeypatch.setattr(sweep, "_TILES_IN_A_CALL", 16)
+    monkeypatch.setattr(grid, "_CPU_TILE", 256)
+    monkeypatch.setattr(grid, "_TILES_IN_A_CALL", 16)
     after = ja.sweep(plateau, SILENT, 300, 700).witness
     assert (before.task, before.x) == (after.task, after.x)
 

@@ -19,9 +19,9 @@ CHECK_FAILED, BAD_USAGE = 1, 2
 @contextmanager
 def reported_errors() -> Iterator[None]:
     """Show the message of an expected error, or of one in the user's code, without a traceback."""
-    from jaxadapt.measure.results import MeasurementError
     from jaxadapt.regimes.comparison import Contradiction
     from jaxadapt.runtime.errors import in_users_code, one_line
+    from jaxadapt.solvers.objective import MeasurementError
 
     try:
         yield

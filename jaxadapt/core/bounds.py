@@ -35,8 +35,8 @@ class Bound:
     evidence: str
 
     def __post_init__(self) -> None:
-        if not self.value >= 0:
-            raise ValueError(f"value bounds an error, so it must be at least 0, got {self.value}")
+        if math.isnan(self.value):
+            raise ValueError("value must be a number, got nan")
         object.__setattr__(self, "value", float(self.value))
         object.__setattr__(self, "strength", Strength(self.strength))
 
@@ -45,7 +45,11 @@ class Bound:
 
     def __format__(self, end: str) -> str:
         """As `f"{bound:lower}"` or `f"{bound:upper}"`, it is still a bound after rounding."""
-        return f"{self.rounded(end):g} ({self.strength})" if self.value < math.inf else "inf"
+        return (
+            f"{self.rounded(end):g} ({self.strength})"
+            if math.isfinite(self.value)
+            else str(self.value)
+        )
 
     def rounded(self, end: str, digits: int = 6) -> float:
         """Its value to so many digits: outwards for a proved "lower" or "upper" end."""
@@ -53,6 +57,9 @@ class Bound:
         rounding = outwards if self.strength == Strength.PROVED else None
         return float(Context(digits, rounding).create_decimal(repr(self.value)))
 
+
+CUT_SHORT = "cut short by seconds"
+"""What a printed result says if the clock stopped the work."""
 
 ZERO = Bound(0.0, Strength.PROVED, "no error is negative")
 UNBOUNDED = Bound(math.inf, Strength.ESTIMATED, "no upper bound is known")

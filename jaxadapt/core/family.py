@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 
@@ -10,6 +10,8 @@ from jaxadapt.core.bounds import Bound
 from jaxadapt.core.learners import Learner, returned
 from jaxadapt.core.spaces import Space, as_point
 from jaxadapt.runtime.tracing import evaluate
+
+Number = TypeVar("Number", float, jax.Array)
 
 RegimeName = Literal["IC_G", "A_G", "IC_R", "A_R"]
 """In-context or agentic; general, or realizable by ReLU networks within the weight budget."""
@@ -36,6 +38,8 @@ class Lemma:
             raise ValueError("a lower end holds for every learner, so it takes no learner")
         if not isinstance(self.bound, Bound):
             raise TypeError(f"bound must be a Bound(value, strength, evidence), got {self.bound!r}")
+        if self.bound.value < 0:
+            raise ValueError(f"bound is on an error, so it must be at least 0, got {self.bound}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +115,11 @@ class Family:
 
     def __repr__(self) -> str:
         return f"Family({getattr(self.fn, '__name__', self.fn)}, {self.tasks}, {self.domain})"
+
+
+def error_of(prediction: Number, target: Number) -> Number:
+    """What every measurement and `train` take a prediction's error to be."""
+    return abs(prediction - target)
 
 
 def require_family(family: object) -> Family:

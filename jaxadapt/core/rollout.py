@@ -91,9 +91,9 @@ def traced_family(family: Family) -> Traced:
 
 
 def example(spaces: Any) -> Any:
-    """Some point of a pytree of spaces, to trace with."""
+    """The last point of a pytree of spaces, to trace with. It shows how large integers get."""
     region = Region.of(spaces)
-    return region.point(region.lower)
+    return region.point(region.upper)
 
 
 def example_context(domain: Space, budget: int) -> Context:

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxadapt.runtime.arguments import Floats, finite_array, whole_number
+from jaxadapt.runtime.arguments import Floats, Mask, finite_array, whole_number
 from jaxadapt.runtime.precision import array_module, under_transform
 
 MAX_COUNT = 2**53
@@ -74,6 +73,8 @@ def as_point(name: str, space: Space, value: Any) -> Any:
 
 _ALL_DIGITS: Any = {"all": str}
 _ROUNDING_ULPS = 64
+_LEAST_SLACK = 1e-100
+"""An enclosure of 0 is a little wider than that."""
 _MOST_SLACK = 2.0**-12
 """The share of its width by which rounding may carry a point past an end, however large that is."""
 
@@ -102,9 +103,10 @@ class Region:
 
     def times(self, other: "Region") -> "Region":
         """The region of pairs (a point of this one, a point of `other`)."""
+        xp = array_module()
         return Region(
-            np.concatenate([self.lower, other.lower]),
-            np.concatenate([self.upper, other.upper]),
+            xp.concatenate([self.lower, other.lower]),
+            xp.concatenate([self.upper, other.upper]),
             jax.tree_util.treedef_tuple([self.structure, other.structure]),
             self.shapes + other.shapes,
             self.integer_leaves + other.integer_leaves,
@@ -115,7 +117,7 @@ class Region:
         return len(self.lower)
 
     @property
-    def integer(self) -> NDArray[np.bool_]:
+    def integer(self) -> Mask:
         """Which coordinates are integers."""
         sizes = [math.prod(shape) for shape in self.shapes]
         return np.repeat(np.array(self.integer_leaves, bool), sizes)
@@ -160,26 +162,29 @@ class Region:
             raise ValueError(f"{name}[{index}] = {rows[index].tolist()} is outside {self}")
         return self.nearest(rows)
 
-    def contains(self, rows: Any) -> Any:
+    def contains(self, rows: Floats) -> Mask:
         """Whether each row is in the region up to rounding. NaN is not."""
-        xp = array_module()
-        lower, upper = self.widened(_ROUNDING_ULPS * xp.finfo(rows.dtype).eps)
-        within = (rows >= lower) & (rows <= upper) & xp.isfinite(rows)
-        if self.integer.any():
-            within &= ~self.integer | (rows == rows.round())
-        return within.all(axis=-1)
+        inside: Mask = (self.excess(rows, rounding_in(rows.dtype)) <= 0).all(axis=-1)
+        return inside
 
-    def widened(self, error: Any) -> tuple[Any, Any]:
-        """The ends that a point of the region may reach with this relative rounding error."""
-        xp, ends = array_module(), (self.lower, self.upper)
-        width, slack = self.upper - self.lower, error * xp.maximum(*map(abs, ends))
+    def excess(self, rows: Any, error: float) -> Any:
+        """For each row, numbers that are at most 0 if it is inside up to this relative error."""
+        lower, upper = self._widened(error)
+        parts = [rows - upper, lower - rows]
+        if self.integer.any():
+            parts.append(abs(rows - rows.round()) * self.integer)
+        return array_module().concatenate(parts, axis=-1)
+
+    def _widened(self, error: float) -> tuple[Any, Any]:
+        xp: Any = np if isinstance(self.lower, np.ndarray) else jnp
+        width, slack = self.upper - self.lower, error * xp.maximum(abs(self.lower), abs(self.upper))
         most = xp.where(self.integer, 0, xp.where(width > 0, _MOST_SLACK * width, xp.inf))
 
         def reach(end: Any, outwards: int) -> Any:
             # JAX's default arrays are float32, so an end such as 0.1 may arrive rounded outwards.
             copied = outwards * (_in_float32(end) - end)
             moved = xp.maximum(slack, xp.where(xp.isfinite(copied) & (copied <= most), copied, 0))
-            return end + outwards * xp.minimum(moved, most)
+            return end + outwards * (xp.minimum(moved, most) + _LEAST_SLACK)
 
         return reach(self.lower, -1), reach(self.upper, 1)
 
@@ -203,13 +208,18 @@ class Region:
         return f"the box from {lower} to {upper}"
 
 
+def rounding_in(dtype: np.dtype[Any]) -> float:
+    """The relative error by which a computed point may miss a region."""
+    return _ROUNDING_ULPS * float(np.finfo(dtype).eps)
+
+
 def widths(region: Region) -> Any:
     """How far each coordinate can move continuously."""
     return jnp.where(region.integer, 0, region.upper - region.lower)
 
 
 def _in_float32(values: Any) -> Any:
-    if under_transform():
+    if not isinstance(values, np.ndarray):
         return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=23)
     with np.errstate(over="ignore"):
         return values.astype(np.float32)

@@ -12,17 +12,18 @@ from numpy.typing import DTypeLike
 
 from jaxadapt.core.bounds import UNBOUNDED, Bound, Strength
 from jaxadapt.core.family import Family
-from jaxadapt.core.learners import Learner, predict_with
+from jaxadapt.core.learners import Learner
 from jaxadapt.core.rollout import traced_family
 from jaxadapt.core.spaces import Region
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.results import MeasurementError, Witness, WorstCase, plain
+from jaxadapt.measure.results import WorstCase
 from jaxadapt.runtime.arguments import Floats, require_outside_transform
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.devices import tiles
 from jaxadapt.runtime.precision import Precision, PrecisionError
-from jaxadapt.runtime.tracing import Traced, run
-from jaxadapt.solvers.sampling import Grid
+from jaxadapt.solvers.objective import MeasurementError
+from jaxadapt.solvers.sampling import Grid, Maxima
+from jaxadapt.solvers.search import NOISE_ULPS, replayed_best
 
 _PROBES = 2**14
 _MOST_NUMBERS = 2**22
@@ -62,7 +63,7 @@ def values_at(answer: Any, pairs: Region, rows: Floats, precision: Precision) ->
 
 
 def errors_at(problem: Problem, rows: Floats, precision: Precision) -> np.ndarray:
-    return _on_rows(Partial(Problem.error, problem), rows, precision)
+    return _on_rows(problem, rows, precision)
 
 
 def _value(answer: Any, pairs: Region, row: Any) -> Any:
@@ -82,8 +83,6 @@ def _mapped(function: Any, rows: Any) -> Any:
 
 Result = TypeVar("Result")
 
-NOISE_ULPS = 256
-"""Plain rounding moves a value by no more."""
 _VISIBLE = 1e-2
 """A change of this share of the family's range, or of the learner's error, is no rounding error."""
 _DROWNING = 1e-1
@@ -134,7 +133,7 @@ class Snapshots:
             raise PrecisionError(f"float32 reads an error of {read} where it is {replayed}")
 
     def _checked(self, *, asked: bool) -> "Snapshots":
-        pairs, host = self.reference.pairs, Precision.host()
+        pairs, host = self.reference.region, Precision.host()
         if (largest := pairs.upper[pairs.integer].max(initial=0)) > 2**24:
             raise PrecisionError(f"float32 cannot count to {largest:,.0f}; leave out dtype=")
 
@@ -175,58 +174,20 @@ def _require_few(changes: np.ndarray, visible: float, culprit: str, what: str) -
         )
 
 
-CANDIDATES = 8
-_AGREEMENT = 1e-9
-
-
-def confirm(problem: Problem, pair: Floats) -> Witness:
-    """Replay one pair just as a user would by hand. `problem` must be a float64 snapshot."""
-    task, x = problem.pairs.point(problem.pairs.nearest(np.asarray(pair, np.float64)))
-    with Precision.host().active(), np.errstate(all="ignore"):
-        context, asked = run(problem.dialogue, task)
-        target = run(problem.dialogue.answer, task, x)
-        if isinstance(problem.predictor, Traced):
-            prediction = run(problem.predictor, context, x)
-        else:
-            prediction = predict_with(problem.predictor, context, x)
-
-    inside = problem.domain.contains(asked.reshape(len(asked), problem.domain.dim))
-    for step in np.flatnonzero(~inside | ~np.isfinite(context.y))[:1]:
-        where = (
-            f"on task {plain(task)}, query {step + 1} of {len(asked)} is x = {plain(asked[step])}"
-        )
-        if not inside[step]:
-            raise MeasurementError(f"{where}, outside the domain, {problem.domain}")
-        raise MeasurementError(f"{where}, where the family's value is {context.y[step]}")
-    witness = Witness(task, x, float(prediction), float(target))
-    if not math.isfinite(witness.error):
-        raise MeasurementError(
-            f"the error is {witness.error} on task {plain(task)} at x = {plain(x)}: "
-            f"predicted {witness.prediction}, target {witness.target}"
-        )
-    return witness
-
-
-def best_witness(snapshots: Snapshots, pairs: Floats, errors: Floats, source: str) -> WorstCase:
-    """The result for pairs that a kernel found, worst first, with the errors that it read."""
-    witness = confirm(snapshots.reference, pairs[0])
-    if errors[0] == math.inf:
+def confirmed(snapshots: Snapshots, found: Maxima, source: str, top: int = 1) -> WorstCase:
+    """The result for rows that a solver found, worst first, replayed away from its kernel."""
+    problem = snapshots.reference
+    if found.values[0] == math.inf:
         fault = (
             f"a batched {snapshots.precision.dtype} evaluation overflowed, gave NaN or left the "
-            f"domain on {witness}, though a float64 replay does not."
+            f"domain on {problem.witness(found.rows[0])}, though a float64 replay does not."
         )
         if snapshots.precision.dtype == np.float32:
             raise PrecisionError(f"{fault} Leave out dtype= to use float64.")
         raise MeasurementError(
             f"{fault} The family or the learner is unstable under rounding there."
         )
-    # At a jump, rounding may decide the side. Then a runner-up may hold where the first does not.
-    for pair, error in zip(pairs[1:CANDIDATES], errors[1:], strict=False):
-        if error <= witness.error * (1 + _AGREEMENT):
-            break
-        witness = max(witness, confirm(snapshots.reference, pair), key=lambda w: w.error)
-    snapshots.require_close(errors[0], witness.error)
-    lower = Bound(
-        witness.error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64"
-    )
-    return WorstCase(lower, UNBOUNDED, witness)
+    witnesses = tuple(map(problem.witness, replayed_best(problem, found, top).rows))
+    snapshots.require_close(found.values[0], error := witnesses[0].error)
+    lower = Bound(error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64")
+    return WorstCase(lower, UNBOUNDED, witnesses)

@@ -1,88 +1,140 @@
-"""The worst case of one learner: a grid, then adversarial search."""
+"""The worst case of one learner, from below by search and from both sides by proof."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-from jax.tree_util import Partial
 from numpy.typing import DTypeLike
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.results import WorstCase
-from jaxadapt.measure.snapshots import NOISE_ULPS, Snapshots, best_witness, confirm
-from jaxadapt.measure.sweep import worst_pairs
-from jaxadapt.runtime.arguments import whole_number
-from jaxadapt.solvers.sampling import Grid
-from jaxadapt.solvers.search import Maxima, maximise
+from jaxadapt.measure.results import Certificate, WorstCase
+from jaxadapt.measure.snapshots import Snapshots, confirmed
+from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
+from jaxadapt.runtime.clock import time_limit
+from jaxadapt.runtime.hosts import on_this_host
+from jaxadapt.runtime.precision import Precision
+from jaxadapt.solvers.prover.branch_and_bound import prove
+from jaxadapt.solvers.search import sweep_and_search
 
-_PAIRS = 2**22
-_CHEAP_WORK = 2**6
-"""A problem that costs no more than this for a pair gets four times the pairs."""
-_ENUMERATED = 2**18
-"""A finite set of tasks or inputs up to this size is swept whole."""
-_EXHAUSTED = 2**24
-"""Up to this many pairs in all, every one is tried and there is nothing left to search."""
-_MOST_WORK = 2**35
-_FEWEST = 64
-_STARTS = 32
+MAX_TOP = 1024
 
 
 def worst_case(
-    family: Family, learner: Learner, *, seed: int = 0, dtype: DTypeLike | None = None
+    family: Family,
+    learner: Learner,
+    *,
+    seconds: float | None = None,
+    top: int = 1,
+    seed: int = 0,
+    dtype: DTypeLike | None = None,
 ) -> WorstCase:
     """The largest error found over all tasks and inputs: a lower bound, with its witness.
+
+    Args:
+        family: The tasks.
+        learner: An `InContext` or an `Agent`.
+        seconds: Stop after this long with what was found, and set `.cut_short`. Under
+            `jax.distributed` it keeps the call on this host.
+        top: Give up to this many `.witnesses`, each a different local maximum of the error.
+        seed: Seeds the grids and the search. A run that is not cut short depends on nothing else.
+        dtype: "float32" to search in it. Witnesses are replayed in float64 either way.
+
+    Returns:
+        A `WorstCase`, whose `upper` is infinite. For an upper bound, use `certify`.
+
+    Raises:
+        MeasurementError: An error or an answer is not finite, or a query leaves the domain.
+        PrecisionError: `dtype` cannot represent the family or the learner.
 
     >>> import jaxadapt as ja
     >>> hats = ja.Family(lambda c, x: 1 / (1 + 1e6 * (x - c) ** 2), ja.Box(0, 1), ja.Box(0, 1))
     >>> round(worst_case(hats, ja.InContext([], lambda context, x: 0.0)).lower, 6)
     1.0
     """
-    snapshots, seed = Snapshots.of(family, learner, dtype), whole_number("seed", seed)
-    return snapshots.measured(partial(_searched, seed=seed))
+    top, seed = whole_number("top", top, 1, MAX_TOP), whole_number("seed", seed)
+
+    def searched(snapshots: Snapshots) -> WorstCase:
+        found = sweep_and_search(
+            snapshots.working,
+            snapshots.precision,
+            seed=seed,
+            top=top,
+            reference=snapshots.reference,
+        )
+        result = confirmed(snapshots, found.maxima, found.source, top)
+        return replace(result, exhaustive=found.exhaustive)
+
+    with time_limit(seconds) as clock, nullcontext() if seconds is None else on_this_host():
+        result = Snapshots.of(family, learner, dtype).measured(searched)
+    return replace(result, cut_short=clock.cut_short)
 
 
-def _searched(snapshots: Snapshots, seed: int) -> WorstCase:
-    problem = snapshots.reference
-    counts = _grid_counts(problem)
-    narrowest = min(tasks for tasks, _ in counts)  # tiles fit it, so all grids share their code
-    found, swept = Maxima(np.zeros((0, problem.pairs.dim)), np.zeros(0)), 0
-    for task_count, input_count in counts:
-        tasks = Grid.spread(problem.tasks, task_count, 2 * seed)
-        inputs = Grid.spread(problem.domain, input_count, 2 * seed + 1)
-        peaks = Maxima(*worst_pairs(snapshots, tasks, inputs, _STARTS, tile_tasks=narrowest))
-        found, swept = found.joined(peaks), swept + tasks.count * inputs.count
-        if (exhaustive := tasks.complete and inputs.complete) or peaks.values[0] == math.inf:
-            result = best_witness(snapshots, *peaks, f"a grid of {swept:,} pairs")
-            return replace(result, exhaustive=exhaustive)
+def certify(
+    family: Family,
+    learner: Learner,
+    *,
+    tol: float = 1e-4,
+    threshold: float | None = None,
+    seconds: float = 60.0,
+    seed: int = 0,
+) -> Certificate:
+    """Prove a lower and an upper bound on the largest error of `learner` on `family`.
 
-    leader = confirm(problem, found.rows[found.values.argmax()])
-    noise = NOISE_ULPS * np.finfo(snapshots.precision.dtype).eps * abs(leader.target)
-    rows, errors = maximise(
-        Partial(Problem.error, snapshots.working),
-        problem.pairs,
-        seed=seed,
-        starts=found.rows,
-        work=problem.work,
-        noise=float(noise),
-        precision=snapshots.precision,
+    Args:
+        family: The tasks.
+        learner: An `InContext` or an `Agent`.
+        tol: Stop once `upper - lower` is at most this.
+        threshold: Also stop once `upper < threshold` or `lower > threshold`, which is often far
+            sooner.
+        seconds: Stop after this long, with the bracket reached.
+        seed: Seeds the search for a witness. A run that is not cut short depends on nothing else.
+
+    Returns:
+        A `Certificate`. Its bracket is valid whatever `.stopped` says. If it stays wide, try a
+        `threshold`, a larger `tol`, or a family with fewer real parameters.
+
+    Raises:
+        NoRuleError: The family or the learner uses an operation that has no rule.
+        ValueError: The unrolled program is too large.
+        MeasurementError: An error or an answer is not finite, a query leaves the domain, or
+            execution contradicts the enclosures.
+
+    >>> from jaxadapt import Box, InContext
+    >>> parabolas = Family(lambda a, x: a * x**2, tasks=Box(0, 1), domain=Box(0, 1))
+    >>> chord = InContext([1.0], lambda context, x: context.y[0] * x)
+    >>> result = certify(parabolas, chord, tol=1e-9)
+    >>> result.lower <= 0.25 <= result.upper <= 0.25 + 1e-9
+    True
+    """
+    require_outside_transform("certify")
+    tol, seed = number_between("tol", tol, 0, math.inf), whole_number("seed", seed)
+    if threshold is not None:
+        threshold = number_between("threshold", threshold, -math.inf, math.inf)
+    with time_limit(number_between("seconds", seconds, 0, math.inf)):
+        return certified(family, learner, tol=tol, seed=seed, threshold=threshold)
+
+
+@on_this_host()
+def certified(
+    family: Family,
+    learner: Learner,
+    *,
+    tol: float,
+    seed: int,
+    threshold: float | None = None,
+    steps: float = math.inf,
+) -> Certificate:
+    """`certify` under the caller's clock, and within so many of the prover's steps."""
+    with time_limit(None) as clock:
+        with Precision.host().active():
+            problem = Problem.of(family, learner)
+        proof = prove(problem, tol=tol, seed=seed, threshold=threshold, steps=steps)
+    witnesses = (problem.witness(proof.row),)
+    return Certificate(
+        *(proof.lower, proof.upper, witnesses),
+        cut_short=clock.cut_short,
+        stopped=proof.stopped,
+        boxes=proof.boxes,
     )
-    return best_witness(snapshots, rows, errors, f"a grid of {swept:,} pairs and a search")
-
-
-def _grid_counts(problem: Problem) -> list[tuple[int, int]]:
-    """How many tasks and inputs each grid has."""
-    tasks, inputs = problem.tasks.count, problem.domain.count
-    pairs = _PAIRS * (4 if problem.work <= _CHEAP_WORK else 1)
-    if tasks and inputs and tasks * inputs <= _EXHAUSTED:
-        return [(tasks, inputs)]
-    if tasks and tasks <= _ENUMERATED:
-        # Many tasks tend to differ in fine detail, so they get as many inputs as is affordable.
-        detailed = min(4 * tasks, _MOST_WORK // problem.work_in_a_sweep // tasks)
-        return [(tasks, min(max(pairs // tasks, detailed, _FEWEST), 2**20))]
-    if inputs and inputs <= _ENUMERATED:
-        return [(min(max(pairs // inputs, _FEWEST), 2**16), inputs)]
-    # A square grid has few distinct inputs. The second one sees features that are narrow in x.
-    return [(math.isqrt(pairs), math.isqrt(pairs)), (_FEWEST, pairs // _FEWEST)]

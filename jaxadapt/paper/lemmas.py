@@ -10,6 +10,7 @@ from jaxadapt.core.bounds import Strength
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import InContext
 from jaxadapt.core.spaces import Box
+from jaxadapt.measure.worst_case import certify
 from jaxadapt.nets.building import network
 from jaxadapt.nets.gadgets import bump, product, tent
 from jaxadapt.nets.relu_net import ExactNet, ReluNet
@@ -20,7 +21,6 @@ from jaxadapt.paper.path_learners import Cubes
 from jaxadapt.paper.pointed_value import PointedValue
 from jaxadapt.paper.theorems import Setting
 from jaxadapt.regimes.comparison import ROUNDING
-from jaxadapt.solvers.prover.branch_and_bound import certify
 
 
 def claims(pointed_value: Setting, eta: float, seed: int) -> list[Claim]:

@@ -14,12 +14,11 @@ from jaxadapt.core.bounds import UNBOUNDED, Bound
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Agent, Context, InContext
 from jaxadapt.core.spaces import Box, Integers
-from jaxadapt.measure.worst_case import worst_case
+from jaxadapt.measure.worst_case import certify, worst_case
 from jaxadapt.nets.relu_net import ExactNet
 from jaxadapt.paper.address_spike import SHIFT, AddressSpike, shares_of
 from jaxadapt.paper.claims import Check, Claim, Status
 from jaxadapt.paper.hard import Tent
-from jaxadapt.solvers.prover.branch_and_bound import certify
 
 _SLIP = 2.0**-40
 """How far the last query may be from the address."""

@@ -18,8 +18,7 @@ from jaxadapt.measure.results import Witness, WorstCase
 from jaxadapt.plots.slices import Slice
 from jaxadapt.plots.style import BLUE, GREY, INK, ORANGE, QUERY, SQUARE, WIDE, axes, legend
 from jaxadapt.regimes.two_tasks import TwoTasks
-from jaxadapt.runtime.arguments import Floats
-from jaxadapt.solvers.sampling import Indices
+from jaxadapt.runtime.arguments import Floats, Indices
 
 _ROLES: dict[str, dict[str, Any]] = {
     "alone": {"color": INK, "linewidth": 1.4, "marker": "s", "markersize": 3},

@@ -12,13 +12,14 @@ import numpy as np
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Context, Learner, require_learner
 from jaxadapt.measure.problem import Problem, checked_context
-from jaxadapt.measure.results import MeasurementError, plain
-from jaxadapt.measure.snapshots import Snapshots, confirm
+from jaxadapt.measure.results import plain
+from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.runtime.arguments import Floats
-from jaxadapt.runtime.devices import map_calls, tiles
+from jaxadapt.runtime.devices import map_calls, power_of_two, tiles
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.solvers.objective import MeasurementError
 from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE
-from jaxadapt.solvers.prover.value_numbering import ValueNumbering
+from jaxadapt.solvers.prover.value_numbering import Numbered, ValueNumbering
 
 _TILE, _INPUT_TILE, _ROLLOUTS = 2**14, 256, 256
 """The pairs and the inputs in a tile of values, and the tasks in a tile of rollouts."""
@@ -39,7 +40,7 @@ def tabulate(problem: Problem, tasks: Floats, inputs: Floats) -> Floats:
     """The value of each task (down) at each input (across). Both are given as rows."""
     width = _INPUT_TILE
     if len(tasks) > _TILE:  # then filling up the inputs costs more than compiling another shape
-        width = min(width, 1 << (len(inputs) - 1).bit_length())
+        width = min(width, power_of_two(len(inputs)))
     height = _TILE // width
     shared = problem.dialogue.answer, problem.tasks, problem.domain
     calls = product(tiles(tasks, height), tiles(inputs, width))
@@ -51,7 +52,7 @@ def tabulate(problem: Problem, tasks: Floats, inputs: Floats) -> Floats:
         place[:] = block[: len(place), : place.shape[1]]
     if not np.isfinite(values).all():
         row, column = np.argwhere(~np.isfinite(values))[0]
-        task, x = plain(problem.pairs.point(np.concatenate([tasks[row], inputs[column]])))
+        task, x = plain(problem.region.point(np.concatenate([tasks[row], inputs[column]])))
         raise MeasurementError(f"on task {task}, the value at x = {x} is {values[row, column]}")
     return values
 
@@ -71,7 +72,7 @@ def answers_of(problem: Problem, tasks: Floats) -> Floats:
 def report_fault(problem: Problem, tasks: Floats, x: Floats) -> NoReturn:
     """Raise the error that explains why a batch met a fault on one of `tasks`."""
     for task in tasks:
-        confirm(problem, np.concatenate([task, x]))
+        problem.witness(np.concatenate([task, x]))
     raise MeasurementError(
         f"a batched rollout gave NaN or left the domain on {plain(problem.tasks.point(tasks[0]))}, "
         "though a replay does not. The family or the learner is unstable under rounding there."
@@ -89,10 +90,10 @@ def _values(shared: Any, tasks: Any, inputs: Any) -> Any:
 
 def _answers(problem: Problem, tasks: Any) -> Any:
     def gather(task: Any) -> Any:
-        context, sound = checked_context(
+        context, outcome = checked_context(
             problem.dialogue, problem.domain, problem.tasks.point(task)
         )
-        return context.y, sound
+        return context.y, outcome.sound
 
     return jax.vmap(gather)(tasks)
 
@@ -107,24 +108,24 @@ def rounding_of(*values: Any) -> float:
     return max(ROUNDING * largest, 2 * sys.float_info.min)  # XLA reads a subnormal as 0
 
 
-def answer_numbering(problem: Problem) -> Callable[[Floats, Floats], Floats] | None:
+def answer_numbering(problem: Problem) -> Callable[[Floats, Floats], Numbered] | None:
     """A number for each task (down) and query (across), equal only for equal real answers.
 
     None if `certify` cannot read the family.
     """
     try:
-        numbering = ValueNumbering(lambda pair: problem.dialogue.answer(*pair), problem.pairs)
+        numbering = ValueNumbering(lambda pair: problem.dialogue.answer(*pair), problem.region)
     except UNCERTIFIABLE:
         return None
 
-    def numbers(tasks: Floats, queries: Floats) -> Floats:
+    def numbers(tasks: Floats, queries: Floats) -> Numbered:
         pairs = np.hstack([tasks.repeat(len(queries), axis=0), np.tile(queries, (len(tasks), 1))])
-        return numbering(pairs).reshape(len(tasks), len(queries))
+        return Numbered(*(array.reshape(len(tasks), -1) for array in numbering(pairs)))
 
     return numbers
 
 
-def context_numbering(problem: Problem) -> Callable[[Floats], Floats] | None:
+def context_numbering(problem: Problem) -> Callable[[Floats], Numbered] | None:
     """The same for the answers that the learner gets from each task."""
     dialogue = problem.dialogue
     if dialogue.next_point is None:

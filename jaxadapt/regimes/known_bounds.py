@@ -8,9 +8,9 @@ from functools import cached_property
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import REGIMES, Family, Lemma
 from jaxadapt.core.learners import Learner, require_learner
-from jaxadapt.measure.results import MeasurementError, WorstCase
+from jaxadapt.measure.results import WorstCase
 from jaxadapt.measure.snapshots import Sizes
-from jaxadapt.measure.worst_case import worst_case
+from jaxadapt.measure.worst_case import certify, worst_case
 from jaxadapt.regimes.answers import rounding_of
 from jaxadapt.regimes.comparison import (
     ESTIMATED_AGREEMENT,
@@ -21,7 +21,8 @@ from jaxadapt.regimes.comparison import (
     Regime,
     regime_of,
 )
-from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE, certify
+from jaxadapt.solvers.objective import MeasurementError
+from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,7 +134,9 @@ class Ledger:
         if proof.upper < math.inf:
             self._enter_error(entrant.learner, bound, entrant.name)
         if proof.stopped != "tolerance":
-            self._excuse(entrant, f"certify stopped at {proof.upper_bound:upper}: {proof.advice}")
+            self._excuse(
+                entrant, f"certify stopped at {proof.upper_bound:upper}: {proof.stopped.advice}"
+            )
 
     def _excuse(self, entrant: Entrant, why: str) -> None:
         """Say beside a learner's estimate why it is no more than that."""
@@ -162,8 +165,10 @@ class Ledger:
         return Comparison(budget, regimes, measured, self.scale, rounding, unproved)
 
     def _enter_measured(self, entrant: Entrant, result: WorstCase) -> None:
-        # The largest error found is no upper bound, unless every pair was tried.
-        strength = Strength.NUMERICAL if result.exhaustive else Strength.ESTIMATED
+        # The largest error found is no upper bound, unless every pair was tried. Even then floats
+        # may have absorbed the error, so one within their rounding needs a certificate.
+        resolved = result.exhaustive and result.lower > rounding_of(self.sizes.magnitude)
+        strength = Strength.NUMERICAL if resolved else Strength.ESTIMATED
         self.measured.append((entrant, result))
         error = Bound(result.lower, strength, "the largest error found")
         self._enter_error(entrant.learner, error, entrant.name)

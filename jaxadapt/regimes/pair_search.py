@@ -18,7 +18,7 @@ from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.devices import map_calls
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
-from jaxadapt.solvers.search import KINDS, propose
+from jaxadapt.solvers.search import MOVES, propose
 
 _DAMPING = 1e-12
 
@@ -150,7 +150,7 @@ class Ascent:
         tasks, domain = problem.tasks, problem.domain
         pair, x = trial[: 2 * tasks.dim].reshape(2, tasks.dim), trial[2 * tasks.dim :]
         # If the second task answers the first one's queries alike, it is asked the same ones.
-        context, sound = checked_context(problem.dialogue, domain, tasks.point(pair[0]))
+        context, conditions = checked_context(problem.dialogue, domain, tasks.point(pair[0]))
         queries = context.x.reshape(len(context.y), domain.dim).astype(float)
         points = jnp.vstack([queries, x])
         inspect = linearised(problem.dialogue.answer, tasks, domain, self.smooth)
@@ -163,7 +163,7 @@ class Ascent:
             equations = jax.scipy.linalg.block_diag(*slopes[:, :-1])
         outcome = Outcome(
             trial,
-            jnp.where(sound & jnp.isfinite(values).all(), differences[-1], jnp.inf),
+            jnp.where(conditions.sound & jnp.isfinite(values).all(), differences[-1], jnp.inf),
             abs(residual).max(initial=0),
             abs(values).max(),
             (slopes[:, :-1] * (pair[0] - pair[1]) == 0).all(),
@@ -208,12 +208,12 @@ def climb(
     if around is not None:
         queries = problem.dialogue.opening.reshape(problem.dialogue.budget, problem.domain.dim)
         pinned = tabulate(problem, around[None], np.vstack([queries, problem.domain.lower]))[0, :-1]
-    ascent = Ascent(problem, problem.tasks.times(problem.pairs), pinned, has_gradient(problem))
+    ascent = Ascent(problem, problem.tasks.times(problem.region), pinned, has_gradient(problem))
     size = _population(ascent)
     rows = np.vstack([starts, _fresh(problem, around, size, rng)])[:size]
 
     # The starts are scored by the same compiled code as the proposals, standing still.
-    still = np.zeros((2 * KINDS, size))
+    still = np.zeros((2 * MOVES, size))
     tried = _tried(ascent, np.broadcast_to(rows, (*still.shape, rows.shape[1])), still, still, rng)
     found, scale = _pick(tried, 0), tried.scale.max()
     anchors, members = rows, np.arange(size)
@@ -247,8 +247,8 @@ def _population(ascent: Ascent) -> int:
 def _fresh(problem: Problem, around: Floats | None, size: int, rng: np.random.Generator) -> Floats:
     """Trials that pair a task with itself."""
     # A fifth of the draws land on a face, where maxima like to sit.
-    fractions = rng.uniform(-0.125, 1.125, (size, problem.pairs.dim)).clip(0, 1)
-    tasks, inputs = np.hsplit(problem.pairs.from_unit(fractions), [problem.tasks.dim])
+    fractions = rng.uniform(-0.125, 1.125, (size, problem.region.dim)).clip(0, 1)
+    tasks, inputs = np.hsplit(problem.region.from_unit(fractions), [problem.tasks.dim])
     if around is not None:
         tasks[:] = around
     return np.hstack([tasks, tasks, inputs])
@@ -277,11 +277,11 @@ def _proposals(
     region, dim, size = ascent.trials, ascent.problem.tasks.dim, len(anchors)
     blind = propose(region, found.trial, anchors, 1, rng)
     # Half of these keep all but the second task, whose context is then the easier to restore.
-    second = (np.arange(region.dim) // max(dim, 1) == 1) | (rng.random((KINDS, size, 1)) < 0.5)
+    second = (np.arange(region.dim) // max(dim, 1) == 1) | (rng.random((MOVES, size, 1)) < 0.5)
     blind = np.where(second, blind, found.trial)
 
     # The others keep the tasks, for the gradient to move, and most try another input.
-    steered, domain = np.repeat(found.trial[None], KINDS, axis=0), ascent.problem.domain
+    steered, domain = np.repeat(found.trial[None], MOVES, axis=0), ascent.problem.domain
     inputs = steered[..., 2 * dim :]
     inputs[:2] = domain.from_unit(rng.random(inputs[:2].shape))
     steered[1, :, : 2 * dim] = np.roll(found.trial[:, : 2 * dim], dim, axis=1)  # tasks swapped
@@ -293,7 +293,7 @@ def _proposals(
         inputs[3:6] = one + rng.random((3, size, 1)) * (other - one)
 
     def strides(shortest: float, longest: float) -> Floats:
-        lengths = 10 ** rng.uniform(shortest, longest, (2 * KINDS, size))
+        lengths = 10 ** rng.uniform(shortest, longest, (2 * MOVES, size))
         return lengths * (rng.random(lengths.shape) < 0.75)
 
     return region.nearest(np.concatenate([blind, steered])), strides(-2.5, 1), strides(-5, 0.5)

@@ -11,7 +11,6 @@ from jaxadapt.core.family import Family, Lookalikes, require_family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.problem import Problem
 from jaxadapt.measure.results import brief
-from jaxadapt.measure.snapshots import confirm
 from jaxadapt.regimes.answers import (
     answers_of,
     context_numbering,
@@ -20,12 +19,12 @@ from jaxadapt.regimes.answers import (
     tabulate,
 )
 from jaxadapt.regimes.pair_search import Outcome, climb
-from jaxadapt.runtime.arguments import Floats, whole_number
+from jaxadapt.runtime.arguments import Floats, Indices, whole_number
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
 from jaxadapt.runtime.tracing import run
-from jaxadapt.solvers.sampling import Grid, Indices
+from jaxadapt.solvers.sampling import Grid
 
 _STEPS_INWARDS = 0, 2.0**-44, 2.0**-36, 2.0**-28
 """As shares of the distance between two tasks."""
@@ -79,7 +78,7 @@ class Replay:
     def of(cls, problem: Problem, trial: Floats, scale: float = 0, slack: float = 1) -> "Replay":
         """Contexts agree within `slack` times the rounding of values as large as `scale`."""
         *rows, x = np.split(trial, np.array([1, 2]) * problem.tasks.dim)
-        one, other = (confirm(problem, np.concatenate([row, x])) for row in rows)
+        one, other = (problem.witness(np.concatenate([row, x])) for row in rows)
         with Precision.host().active():
             first, second = (run(problem.dialogue, w.task)[0] for w in (one, other))
         in_queries, in_answers = (
@@ -121,7 +120,7 @@ class Replay:
         pair, x = self.trial[: 2 * tasks.dim].reshape(2, -1), self.trial[2 * tasks.dim :]
         for share in _STEPS_INWARDS:
             moved = tasks.nearest(pair + share * (pair[::-1] - pair) * ~tasks.integer)
-            if np.array_equal(*numbering(moved)):
+            if np.array_equal(*numbering(moved).numbers):
                 replay = Replay.of(problem, np.append(moved, x)) if share else self
                 kept = replay.contexts_agree and replay.half_gap >= _KEPT_GAP * self.half_gap
                 return replay if kept else None
@@ -297,5 +296,5 @@ def strongest(problem: Problem, found: Outcome) -> TwoTasks:
 
 def _no_pair(problem: Problem) -> TwoTasks:
     """One task twice."""
-    trial = np.concatenate([problem.tasks.lower, problem.pairs.lower])
+    trial = np.concatenate([problem.tasks.lower, problem.region.lower])
     return replace(Replay.of(problem, trial).pair, lower_bound=_NO_PAIR)

@@ -1,4 +1,4 @@
-"""Checks of the arguments that many public functions share."""
+"""The types and the checks of the arguments that many functions share."""
 
 import numbers
 from typing import Any
@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from jaxadapt.runtime.precision import under_transform
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+PyTree = Any
+"""Arrays, or spaces, in any nest of containers that JAX knows."""
 
 
 def _unwrapped(value: Any) -> object:

@@ -59,6 +59,10 @@ def tiles(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return pieces
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def runs_alone(shared: Any) -> bool:
     """Whether the traced functions in a pytree must not be called from two threads at once."""
     nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))

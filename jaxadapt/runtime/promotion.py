@@ -32,6 +32,7 @@ FLOAT32_BITS = 8, 23
 
 # What these compute depends on the width of their floats, so they run as they were written.
 _AS_WRITTEN = ("bitcast_convert_type", "nextafter", "callback", "ffi_call", "pallas_call")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class Narrowing(NamedTuple):
@@ -140,6 +141,8 @@ def _inlined(eqn: Any, narrowing: Narrowing, inline: bool) -> Any:
 def _applied(eqn: Any, narrowing: Narrowing, operands: list[_Value]) -> list[_Value]:
     primitive, params = eqn.primitive, eqn.params
     arrays = [operand.array for operand in operands]
+    if primitive.name in _COMPARISONS and eqn.invars[0].aval.dtype == np.float32:
+        arrays = _alike(eqn, operands)
     if primitive.name.endswith(_AS_WRITTEN):
         arrays = list(map(_cast, arrays, (atom.aval.dtype for atom in eqn.invars)))
     elif not primitive.name.startswith("custom_") or narrowing.dtypes & _dtypes([eqn]):
@@ -155,6 +158,14 @@ def _applied(eqn: Any, narrowing: Narrowing, operands: list[_Value]) -> list[_Va
         return _Value(result, rounded=False)
 
     return list(map(value, results if primitive.multiple_results else [results], eqn.outvars))
+
+
+def _alike(eqn: Any, operands: list[_Value]) -> list[Any]:
+    """A widened value is rounded to meet a rounded one, such as a Python number other than 0."""
+    zero = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
+    if zero or not any(operand.rounded for operand in operands):
+        return [operand.array for operand in operands]
+    return [x if rounded else jax.lax.reduce_precision(x, *FLOAT32_BITS) for x, rounded in operands]
 
 
 def _widened_setting(value: Any, narrowing: Narrowing) -> Any:

@@ -1,5 +1,6 @@
 """Snapshots of users' functions: the program as a cache key, what it captured as arguments."""
 
+import gc
 import pickle
 import random
 import re
@@ -8,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
@@ -32,8 +35,10 @@ _trace_epoch = jax.make_user_context()
 
 _confirmed: deque[int] = deque(maxlen=256)
 """Hashes of the latest snapshots that came out twice, so that a warm call traces only once."""
-_TRACES_AFTER_A_DRAW = 24
+_TRACES_AFTER_A_DRAW = 48
 """A coin that the function tosses may well fall the same way twice."""
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_MOST_REFERENCES = 512
 
 
 @jax.tree_util.register_dataclass
@@ -81,9 +86,10 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
 
 def _reproduced(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:
     """A trace that a second one confirms. Tracing freezes a random draw, or a counter's value."""
-    before = _generator_states()
+    generators = _generators(function)
+    before = _states(generators)
     traced, in_float32 = _traced_somehow(function, examples)
-    drew, constants = _generator_states() != before, _checksums(traced)
+    drew, constants = _states(generators) != before, _checksums(traced)
     if (key := hash((traced.program, *constants))) in _confirmed and not drew:
         return traced, in_float32
     for _ in range(_TRACES_AFTER_A_DRAW if drew else 1):
@@ -98,9 +104,32 @@ def _reproduced(function: Callable[..., Any], examples: Any) -> tuple[Traced, bo
     return traced, in_float32
 
 
-def _generator_states() -> tuple[Any, ...]:
-    state: Any = np.random.get_state(legacy=False)  # noqa: NPY002 (it is the user's generator)
-    return random.getstate(), pickle.dumps(state)
+def _generators(function: Callable[..., Any]) -> list[Any]:
+    """The random generators that `function` refers to, as far as a bounded walk finds them."""
+    reached: list[Any] = [function]
+    seen = {id(function)}
+    for item in islice(reached, _MOST_REFERENCES):  # the list grows, breadth first
+        if isinstance(item, FunctionType):
+            referents = [item.__closure__, item.__defaults__, *_globals(item.__code__, item)]
+        else:
+            referents = [] if isinstance(item, ModuleType | type) else gc.get_referents(item)
+        for referent in referents[:_MOST_REFERENCES]:
+            if id(referent) not in seen and gc.is_tracked(referent):
+                seen.add(id(referent))
+                reached.append(referent)
+    return [item for item in reached if type(item) in _GENERATORS]
+
+
+def _globals(code: CodeType, function: FunctionType) -> list[Any]:
+    if (function.__module__ or "").partition(".")[0] in ("jax", "jaxadapt", "numpy"):
+        return []
+    inner = [_globals(const, function) for const in code.co_consts if isinstance(const, CodeType)]
+    return [*map(function.__globals__.get, code.co_names), *chain(*inner)]
+
+
+def _states(generators: list[Any]) -> bytes:
+    shared = random.getstate(), np.random.get_state()  # noqa: NPY002 (it is the user's generator)
+    return pickle.dumps([shared, generators])
 
 
 def _checksums(traced: Traced) -> list[int]:
@@ -109,8 +138,8 @@ def _checksums(traced: Traced) -> list[int]:
 
 
 def _same_text(one: Program, other: Program) -> bool:
-    """Programs that hold a callback never compare equal, and print alike but for its address."""
-    texts = (re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr)) for program in (one, other))
+    """Programs that differ only in a callback's address, or in a function's name, print alike."""
+    texts = (re.sub(r"0x[0-9a-f]+|name=\S+", "", str(program.jaxpr)) for program in (one, other))
     return one == other or len(set(texts)) == 1
 
 
@@ -124,6 +153,14 @@ def _traced_somehow(function: Callable[..., Any], examples: Any) -> tuple[Traced
                 break
             return traced, False
     # Or a loop has a 32-bit carry, say. Such a function runs only in JAX's default configuration.
+    integers = [
+        leaf for leaf in map(np.asarray, jax.tree.leaves(examples)) if leaf.dtype.kind == "i"
+    ]
+    if any(leaf.max(initial=0) >= 2**31 for leaf in integers):
+        raise PrecisionError(
+            "this function traces only with 32-bit types, as it draws from a JAX key or has a "
+            "32-bit carry, and so cannot count past 2^31. Draw outside it, or use a 64-bit carry."
+        )
     with jax.enable_x64(False):
         return _traced(function, examples), True
 

@@ -6,18 +6,45 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count as naturals
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxadapt.core.spaces import Region
-from jaxadapt.runtime.arguments import Floats, whole_number
-
-Indices = NDArray[np.int64]
+from jaxadapt.runtime.arguments import Floats, Indices, whole_number
 
 MAX_POINTS = 2**40
 _IN_CACHE = 2**13
+_ON_FACES = 0.2
+"""The share of random coordinates that are put on an end, where extremes like to sit."""
+
+
+class Maxima(NamedTuple):
+    """Rows and their values."""
+
+    rows: Floats
+    values: Floats
+
+    def best(self, count: int | None = None) -> "Maxima":
+        """The highest, in order."""
+        return self.at(np.argsort(-self.values, kind="stable")[:count])
+
+    def at(self, positions: Any) -> "Maxima":
+        return Maxima(self.rows[positions], self.values[positions])
+
+    def joined(self, other: "Maxima") -> "Maxima":
+        return Maxima(*map(np.concatenate, zip(self, other, strict=True)))
+
+
+def random_unit(rng: np.random.Generator, *shape: int) -> Floats:
+    """Random coordinates in [0, 1], uniform but for those on an end."""
+    return ((rng.random(shape) - _ON_FACES / 2) / (1 - _ON_FACES)).clip(0, 1)
+
+
+def random_rows(region: Region, rng: np.random.Generator, *shape: int) -> Floats:
+    """Random rows of a region, with these leading axes."""
+    return region.from_unit(random_unit(rng, *shape, region.dim))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,32 +1,200 @@
-"""Global maximisation over a region."""
+"""Global maximisation: grids, multistart projected Adam, and an evolution strategy.
 
+Rounds are proposed on the host and evaluated in batches, which keeps compilation short.
+"""
+
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jaxadapt.core.spaces import Region, widths
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.clock import out_of_time, time_limit
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
-from jaxadapt.solvers.sampling import Grid
+from jaxadapt.solvers.grid import best_pairs
+from jaxadapt.solvers.objective import Objective, Separable
+from jaxadapt.solvers.sampling import Grid, Maxima, random_rows
 
-KINDS = 8
+NOISE_ULPS = 256
+"""Plain rounding moves a value by no more."""
+RUNNERS_UP = 8
+MOVES = 8
+"""The kinds of move that `propose` makes."""
+
+Neighbours = Callable[[Floats, Floats], Maxima]
+"""From a population's rows and where each was a while ago, to proposals on a new first axis."""
+
+_PAIRS = 2**22
+_ENUMERATED = 2**18
+_EXHAUSTED = 2**24
+_MOST_WORK = 2**35
+_FEWEST = 64
+_SCATTER = 2**18
+_STARTS = 768
+_SURVIVORS = 64
+_CLIMB_STEPS = 16
+_STEP_EXPONENTS = (-2.5, -0.5), (-4.5, -2.0)
+_REPEATS = 4
+_MAX_ROUNDS = 400
+_PATIENCE = 12
+_CHEAP_WORK = 2**10
+_NUMBERS_IN_A_SCATTER = 2**21
+_RATE_DECAY = 1e-3
 _FINEST = 1e-9
 """The shortest move, as a share of the region's width."""
+
+
+class Found(NamedTuple):
+    maxima: Maxima
+    exhaustive: bool
+    source: str
+    """How they were found, in words."""
+
+
+def sweep_and_search(
+    objective: Separable,
+    precision: Precision,
+    *,
+    seed: int,
+    top: int = 1,
+    reference: Objective | None = None,
+) -> Found:
+    found, swept = Maxima(np.zeros((0, objective.region.dim)), np.zeros(0)), 0
+    if counts := _grid_counts(objective):
+        stages, narrowest = objective.in_two_stages(), min(outer for outer, _ in counts)
+    for outer_count, inner_count in counts:
+        outer = Grid.spread(stages.outer, outer_count, 2 * seed)
+        inner = Grid.spread(stages.inner, inner_count, 2 * seed + 1)
+        with time_limit(None) as clock:
+            peaks = best_pairs(stages, outer, inner, max(32, top), precision, tile_for=narrowest)
+        found, swept = found.joined(peaks), swept + outer.count * inner.count
+        exhaustive = outer.complete and inner.complete and not clock.cut_short
+        if exhaustive or clock.cut_short or peaks.values[0] == math.inf:
+            return Found(found.best(), exhaustive, f"a grid of {swept:,} pairs")
+    maxima = search(objective, precision, seed=seed, starts=found.rows, reference=reference)
+    return Found(maxima, False, f"a grid of {swept:,} pairs and a search")
+
+
+def _grid_counts(objective: Separable) -> list[tuple[int, int]]:
+    tasks, inputs = (region.count for region in objective.factors)
+    pairs = _PAIRS * (4 if objective.work <= 2**6 else 1)
+    if tasks and inputs and tasks * inputs <= _EXHAUSTED:
+        return [(tasks, inputs)]
+    if tasks and tasks <= _ENUMERATED:
+        detailed = min(4 * tasks, _MOST_WORK // objective.work_in_a_grid // tasks)
+        return [(tasks, min(max(pairs // tasks, detailed, _FEWEST), 2**20))]
+    if inputs and inputs <= _ENUMERATED:
+        return [(min(max(pairs // inputs, _FEWEST), 2**16), inputs)]
+    return [(math.isqrt(pairs), math.isqrt(pairs)), (_FEWEST, pairs // _FEWEST)]
+
+
+def replayed_best(objective: Objective, found: Maxima, top: int) -> Maxima:
+    """The `top` best of `found` by a float64 replay, which is what a result reports."""
+    values: list[float] = []
+    # At a jump, rounding may decide the side. Then a runner-up may hold where the first does not.
+    for row, read in zip(found.rows[: top - 1 + RUNNERS_UP], found.values, strict=False):
+        if len(values) >= top and read <= max(values) + 1e-9 * abs(max(values)):
+            break
+        values.append(objective.replay(row).value)
+    return Maxima(objective.region.nearest(found.rows[: len(values)]), np.array(values)).best(top)
+
+
+def search(
+    objective: Objective,
+    precision: Precision,
+    *,
+    seed: int,
+    starts: Floats,
+    reference: Objective | None = None,
+) -> Maxima:
+    region = objective.region
+    thrift = 1 << min((objective.work // _CHEAP_WORK).bit_length(), 4)
+    survivors = max(_SURVIVORS // thrift, 16)
+    repeats = max(_REPEATS * _SURVIVORS // thrift // survivors, 1)
+    land = _Landscape(objective, precision, MOVES * repeats * survivors, 2 * survivors)
+    rng = np.random.default_rng(seed)
+
+    points = min(_SCATTER // thrift, max(_NUMBERS_IN_A_SCATTER // max(region.dim, 1), _STARTS))
+    grid = Grid.spread(region, points, seed)
+    given = land.scored(starts) if len(starts) else Maxima(starts, np.zeros(0))
+    found = land.scored(grid.all_rows())
+    leader = given.joined(found).best(survivors)
+    if grid.complete or leader.values[0] == np.inf or out_of_time():
+        return leader
+    scale = (reference or objective).replay(leader.rows[0]).scale
+    noise = NOISE_ULPS * float(np.finfo(precision.dtype).eps) * scale
+
+    # The foot of a narrow peak is lower than a broad hill, but steeper, so the steepest rows stay.
+    steep = _steepest(land, found, survivors // 4, rng)
+    found = given.joined(_promising(found, _STARTS // thrift, rng))
+    if abs(found.values).max() > noise and not out_of_time() and land.smooth:
+        found = _climbed(land, found, rng)
+    found = _distinct_best(found, region, survivors - len(steep.rows)).joined(steep)
+
+    def neighbours(rows: Floats, anchors: Floats) -> Maxima:
+        return land.scored(propose(region, rows, anchors, repeats, rng))
+
+    def restart(found: Maxima) -> Maxima:
+        climbable = abs(found.values).max() > noise and land.smooth
+        return _hopped(land, found, rng) if climbable else found
+
+    patience = _PATIENCE + min(region.dim, 32)
+    return evolve(found, neighbours, patience=patience, noise=noise, restart=restart)
+
+
+def evolve(
+    found: Maxima,
+    neighbours: Neighbours,
+    *,
+    patience: int,
+    noise: float = 0.0,
+    gain: float = 1e-6,
+    enough: float = math.inf,
+    restart: Callable[[Maxima], Maxima] | None = None,
+    restart_every: int = 5,
+) -> Maxima:
+    """A (1 + lambda) evolution strategy for each row of a population. The result is best first.
+
+    It ends at a value of `enough`, or after `patience` rounds in which the record rose by no more
+    than `noise` and the share `gain`. Now and then `restart` may replace rows.
+    """
+    rows, values = found.best()
+    anchors, members = rows, np.arange(len(rows))
+    records: deque[float] = deque(maxlen=patience)
+    for round_number in progress(range(1, _MAX_ROUNDS + 1), "search"):
+        records.append(values[0])
+        stalled = values[0] <= records[0] + gain * abs(values[0]) + noise
+        if (stalled and len(records) == patience) or values[0] >= enough or out_of_time():
+            break
+        proposals, scores = neighbours(rows, anchors)
+        pick = scores.argmax(axis=0)
+        moved = (scores[pick, members] >= values)[:, None]  # a tie moves, to cross plateaus
+        anchors = np.where(moved, (anchors + rows) / 2, anchors)
+        rows = np.where(moved, proposals[pick, members], rows)
+        values = np.maximum(values, scores[pick, members])
+        if restart and round_number % restart_every == 0 and not out_of_time():
+            rows, values = restart(Maxima(rows, values))
+        order = np.argsort(-values, kind="stable")
+        rows, values, anchors = rows[order], values[order], anchors[order]
+    return Maxima(rows, values)
 
 
 def propose(
     region: Region, rows: Floats, anchors: Floats, repeats: int, rng: np.random.Generator
 ) -> Floats:
-    """`KINDS * repeats` neighbours of each of `rows`, which come best first, on a new first axis.
+    """`MOVES * repeats` neighbours of each of `rows`, which come best first, on a new first axis.
 
     `anchors` holds where each row was a while ago.
     """
@@ -48,8 +216,7 @@ def propose(
     def jitter(scale: Floats) -> Floats:
         return scale * width * rng.uniform(-1, 1, shape)
 
-    # A fifth of the draws land on a face, where maxima like to sit.
-    anywhere = region.from_unit(np.clip(rng.uniform(-0.125, 1.125, shape), 0, 1))
+    anywhere = random_rows(region, rng, repeats, count)
     nudge = jitter(lengths(_FINEST, 0.5))
     if region.integer.any():
         nudge = np.where(region.integer, np.sign(nudge) * np.ceil(abs(nudge)), nudge)
@@ -79,27 +246,26 @@ def leaps_from(region: Region, rows: Floats, rng: np.random.Generator) -> Floats
     return region.nearest(leaders + np.where(rng.random((count, 1)) < 0.3, repeated, fresh))
 
 
-Objective = Callable[[Any], Any]
-"""A pytree that maps a row to a scalar, such as a `jax.tree_util.Partial`."""
-
-_RATE_DECAY = 1e-3
-"""Over one climb, the step shrinks by this factor."""
-
-
 @dataclass(frozen=True, eq=False)
-class Landscape:
+class _Landscape:
     """Rows go to the devices in batches of fixed sizes, so each function compiles once."""
 
     objective: Objective
-    region: Region
     precision: Precision
     value_batch: int
     climb_batch: int
 
-    def values(self, rows: Floats) -> Floats:
-        batches = ((batch,) for batch in tiles(rows, self.value_batch))
-        results = map_calls(_values, self.objective, batches, self.precision)
-        return np.concatenate(list(results), dtype=np.float64)[: len(rows)]
+    @cached_property
+    def region(self) -> Region:
+        return self.objective.region
+
+    def scored(self, rows: Floats) -> Maxima:
+        """Rows with any leading axes. Those that time does not allow for get minus infinity."""
+        flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+        values = np.full(len(flat), -np.inf)
+        done = np.concatenate(self._mapped(_values, zip(tiles(flat, self.value_batch))))
+        values[: len(done)] = done[: len(flat)]
+        return Maxima(rows, values.reshape(rows.shape[:-1]))
 
     @cached_property
     def smooth(self) -> bool:
@@ -113,26 +279,27 @@ class Landscape:
             return False
         return True
 
-    def climb(self, rows: Floats, rates: Floats, steps: int) -> tuple[Floats, Floats]:
-        """The best row that Adam visits from each start, and its value.
+    def climb(self, rows: Floats, rates: Floats, steps: int) -> Maxima:
+        """The best row that Adam visits from each start. `rates` are shares of the width."""
+        batches = zip(tiles(rows, self.climb_batch), tiles(rates, self.climb_batch), strict=True)
+        parts = self._mapped(_climb, ((*batch, np.int32(steps)) for batch in batches))
+        ends, heights = (np.concatenate(part)[: len(rows)] for part in zip(*parts, strict=True))
+        best, values = rows.copy(), np.full(len(rows), -np.inf)
+        best[: len(ends)], values[: len(ends)] = ends, heights
+        return Maxima(self.region.nearest(best), values)
 
-        `rates` are the first steps, as shares of the region's width.
-        """
-        size, shared = self.climb_batch, (self.objective, self.region)
-        batches = zip(tiles(rows, size), tiles(rates, size), strict=True)
-        calls = ((*batch, np.int32(steps)) for batch in batches)
-        parts = zip(*map_calls(_climb, shared, calls, self.precision), strict=True)
-        best, values = (np.concatenate(part, dtype=np.float64)[: len(rows)] for part in parts)
-        return self.region.nearest(best), values
-
-
-def _values(objective: Objective, rows: Any) -> Any:
-    values = jax.vmap(objective)(rows)
-    return jnp.where(values == values, values, -jnp.inf)
+    def _mapped(self, function: Callable[..., Any], calls: Any) -> list[Any]:
+        """The results of the first call, and of as many more as time allows."""
+        timely = takewhile(lambda call: not (call[0] and out_of_time()), enumerate(calls))
+        return list(map_calls(function, self.objective, (c for _, c in timely), self.precision))
 
 
-def _climb(shared: tuple[Objective, Region], rows: Any, rates: Any, steps: Any) -> tuple[Any, Any]:
-    objective, region = shared
+def _values(objective: Objective, rows: Array) -> Array:
+    return jax.vmap(objective)(rows)
+
+
+def _climb(objective: Objective, rows: Array, rates: Array, steps: Array) -> tuple[Array, Array]:
+    region = objective.region
     width = widths(region)
     adam = optax.scale_by_adam(b1=0.7, b2=0.9)
 
@@ -154,83 +321,10 @@ def _climb(shared: tuple[Objective, Region], rows: Any, rates: Any, steps: Any) 
     return best, record
 
 
-_SCATTER = 2**18
-_STARTS = 768
-_SURVIVORS = 64
-_CLIMB_STEPS = 16
-_STEP_EXPONENTS = (-2.5, -0.5), (-4.5, -2.0)
-_REPEATS = 4
-_ROUNDS_BETWEEN_CLIMBS = 5
-_MAX_ROUNDS = 400
-_PATIENCE = 12
-"""Stop after this many rounds without a gain, and one more for each dimension."""
-_GAIN = 1e-6
-_CHEAP_WORK = 2**10
-"""An objective that costs more than this gets fewer points, down to a sixteenth."""
-_NUMBERS_IN_A_SCATTER = 2**21
-
-
-class Maxima(NamedTuple):
-    """Rows and their values."""
-
-    rows: Floats
-    values: Floats
-
-    @classmethod
-    def best(cls, rows: Floats, values: Floats, count: int) -> "Maxima":
-        return cls(rows, values).at(np.argsort(-values, kind="stable")[:count])
-
-    def at(self, positions: np.ndarray) -> "Maxima":
-        return Maxima(self.rows[positions], self.values[positions])
-
-    def joined(self, other: "Maxima") -> "Maxima":
-        return Maxima(*map(np.concatenate, zip(self, other, strict=True)))
-
-
-def maximise(
-    objective: Objective,
-    region: Region,
-    *,
-    seed: int = 0,
-    starts: Floats | None = None,
-    work: int = 0,
-    noise: float = 0.0,
-    precision: Precision | None = None,
-) -> Maxima:
-    """The highest points of `objective` that a search finds, best first. Infinity ends it.
-
-    `starts` are rows known to be promising, and `work` the rough cost of one evaluation.
-    Values up to `noise` are rounding, which has no gradient worth compiling.
-    """
-    thrift = 1 << min((work // _CHEAP_WORK).bit_length(), 4)
-    survivors = max(_SURVIVORS // thrift, 16)
-    repeats = max(_REPEATS * _SURVIVORS // thrift // survivors, 1)
-    precision = precision or Precision.choose(np.float64)
-    land = Landscape(objective, region, precision, KINDS * repeats * survivors, 2 * survivors)
-    rng = np.random.default_rng(seed)
-
-    points = min(_SCATTER // thrift, max(_NUMBERS_IN_A_SCATTER // max(region.dim, 1), _STARTS))
-    grid = Grid.spread(region, points, seed)
-    rows = grid.all_rows()
-    found = Maxima(rows, land.values(rows))
-    if grid.complete or found.values.max() == np.inf:
-        return Maxima.best(*found, survivors)
-
-    # The foot of a narrow peak is lower than a broad hill, but steeper, so the steepest rows stay.
-    steep = _steepest(land, found, survivors // 4, rng)
-    found = _promising(found, _STARTS // thrift, rng)
-    if starts is not None:
-        found = Maxima(starts, land.values(starts)).joined(found)
-    if abs(found.values).max() > noise and land.smooth:
-        found = _climbed(land, found, rng)
-    found = _distinct_best(found, region, survivors - len(steep.rows)).joined(steep)
-    return _refined(land, Maxima.best(*found, survivors), repeats, noise, rng)
-
-
-def _steepest(land: Landscape, found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
+def _steepest(land: _Landscape, found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     region, shift = land.region, 1e-7 if land.precision.dtype == np.float64 else 1e-4
     step = shift * (region.upper - region.lower) * rng.uniform(-1, 1, region.dim) * ~region.integer
-    shifted = land.values(np.clip(found.rows + step, region.lower, region.upper))
+    shifted = land.scored(np.clip(found.rows + step, region.lower, region.upper)).values
     with np.errstate(invalid="ignore"):
         return found.at(np.argpartition(-abs(shifted - found.values), count)[:count])
 
@@ -244,7 +338,7 @@ def _promising(found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     return found.at(np.unique([highest, leaders, rng.integers(len(values), size=share)]))
 
 
-def _climbed(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
+def _climbed(land: _Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
     """Peaks come in all widths, so each row climbs with long steps and again with short ones."""
     for shortest, longest in _STEP_EXPONENTS:
         rates = 10 ** rng.uniform(shortest, longest, len(found.rows))
@@ -256,7 +350,7 @@ def _climbed(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima
 
 def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
     """The best rows, with those of one neighbourhood, and of one plateau, counted once."""
-    rows, values = Maxima.best(*found, len(found.rows))
+    rows, values = found.best()
     width = np.where(region.upper > region.lower, region.upper - region.lower, 1)
     cells = np.floor((rows - region.lower) / width * 16)
     repeated = np.ones(len(rows), bool)
@@ -266,33 +360,7 @@ def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
     return Maxima(rows[chosen], values[chosen])
 
 
-def _refined(
-    land: Landscape, found: Maxima, repeats: int, noise: float, rng: np.random.Generator
-) -> Maxima:
-    """Let each row take its best proposal, and climb now and then, until the record stands."""
-    region, (rows, values) = land.region, found
-    anchors, members = rows, np.arange(len(rows))
-    records: deque[float] = deque(maxlen=_PATIENCE + min(region.dim, 32))
-    for round_number in progress(range(1, _MAX_ROUNDS + 1), "search"):
-        records.append(values[0])
-        stalled = values[0] <= records[0] + _GAIN * abs(values[0]) + noise
-        if (stalled and len(records) == records.maxlen) or values[0] == np.inf:
-            break
-        proposals = propose(region, rows, anchors, repeats, rng)
-        scores = land.values(proposals.reshape(-1, region.dim)).reshape(proposals.shape[:2])
-        pick = scores.argmax(axis=0)
-        moved = (scores[pick, members] >= values)[:, None]  # a tie moves, to cross plateaus
-        anchors = np.where(moved, (anchors + rows) / 2, anchors)
-        rows = np.where(moved, proposals[pick, members], rows)
-        values = np.maximum(values, scores[pick, members])
-        if round_number % _ROUNDS_BETWEEN_CLIMBS == 0 and abs(values).max() > noise and land.smooth:
-            rows, values = _hopped(land, Maxima(rows, values), rng)
-        order = np.argsort(-values, kind="stable")
-        rows, values, anchors = rows[order], values[order], anchors[order]
-    return Maxima(rows, values)
-
-
-def _hopped(land: Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
+def _hopped(land: _Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
     """Climb from each row, and from a point near the best ones that may replace it.
 
     A jump to another basin rarely lands on its peak, so it is judged only after a climb.

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
-from jaxadapt.measure.snapshots import Sizes, Snapshots, confirm
+from jaxadapt.measure.snapshots import Sizes, Snapshots
 from jaxadapt.records import Record
 from jaxadapt.regimes.answers import queries_only
 from jaxadapt.regimes.comparison import ROUNDING
@@ -119,7 +119,7 @@ _sizes = lru_cache(maxsize=1)(Sizes.of)
 
 def _one_task(family: Family, learner: Learner, saved: Record) -> Recomputed:
     problem = Snapshots.of(family, learner, np.float64).reference
-    now = confirm(problem, _row(problem.pairs, [saved["task"], saved["x"]]))
+    now = problem.witness(_row(problem.region, [saved["task"], saved["x"]]))
     return now.error, {
         "the prediction": (now.prediction, saved["prediction"]),
         "the target": (now.target, saved["target"]),
@@ -128,7 +128,9 @@ def _one_task(family: Family, learner: Learner, saved: Record) -> Recomputed:
 
 def _two_tasks(family: Family, learner: Learner, saved: Record) -> Recomputed:
     problem = queries_only(family, learner)
-    now = Replay.of(problem, _row(problem.tasks.times(problem.pairs), [saved["tasks"], saved["x"]]))
+    now = Replay.of(
+        problem, _row(problem.tasks.times(problem.region), [saved["tasks"], saved["x"]])
+    )
     first, second = zip(now.pair.values, saved["values"], strict=True)
     return now.half_gap, {
         "the first task's value": first,

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Context, Learner
+from jaxadapt.measure.results import Certificate
 from jaxadapt.nets.relu_net import ReluNet, rectify
 from jaxadapt.records import (
     Record,
@@ -35,7 +36,6 @@ from jaxadapt.runtime.errors import is_broken_code, where
 from jaxadapt.runtime.hosts import OutOfStep, on_all, on_first, on_this_host, require_same
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
-from jaxadapt.solvers.prover.branch_and_bound import Certificate
 from jaxadapt.study.building import Workshop, vetted
 from jaxadapt.study.config import Settings, built_in, flat, is_checkpoint
 from jaxadapt.study.journal import CannotWrite, Journal, Kept

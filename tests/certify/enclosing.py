@@ -1,7 +1,5 @@
 """Enclose a JAX function on boxes, and check the enclosure against exact values."""
 
-import math
-
 import jax
 import mpmath
 import numpy as np
@@ -36,7 +34,7 @@ def enclose(routine, lo, hi=None, capacity=400):
         else:
             symbols = Symbols(lo.shape[1], capacity, Cases(np.empty((len(lo), 0, 3))))
             inputs = Enclosure.coordinates(Interval(lo, hi))
-        value = routine(symbols, inputs, math.inf)[0].narrowed().repeated(len(lo))
+        value = routine(symbols, inputs)[0].narrowed().repeated(len(lo))
         above = [(1, plane) for plane in [value.form, *planes(symbols, value.form)]]
         below = [(-1, plane) for plane in [-value.form, *planes(symbols, -value.form)]]
         return value.span, above + below

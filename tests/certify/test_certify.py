@@ -13,7 +13,8 @@ from jax import lax
 from known_maxima import SILENT, UNIT, cube, hat
 
 import jaxadapt as ja
-from jaxadapt.solvers.prover import branch_and_bound, tape
+from jaxadapt.runtime import clock
+from jaxadapt.solvers.prover import branch_and_bound
 from jaxadapt.solvers.prover.branch_and_bound import Stop
 from jaxadapt.solvers.prover.rules import NoRuleError
 
@@ -161,9 +162,7 @@ def ripples(x):
 @pytest.mark.parametrize("ticks", [1, 30, 300, 1000])
 def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
     monkeypatch.setattr(branch_and_bound, "_FEW_DIMENSIONS", 6)
-    clock = type("Clock", (), {"monotonic": itertools.count().__next__})
-    for module in branch_and_bound, tape:
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(clock, "monotonic", itertools.count().__next__)
     result = ja.certify(
         single(lambda x: jnp.sin(9 * x).prod(), cube(6)), SILENT, tol=1e-13, seconds=ticks
     )
@@ -174,13 +173,13 @@ def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
 
 def test_stops_when_open_boxes_outgrow_their_memory(monkeypatch):
     monkeypatch.setattr(branch_and_bound, "MOST_BYTES", 10_000)
-    result = ja.certify(single(ripples, cube(4, -1)), SILENT)
+    result = ja.certify(single(ripples, cube(4, -1)), SILENT, tol=1e-13)
     assert result.stopped == Stop.MEMORY
     assert result.lower <= 4 <= result.upper < math.inf
 
 
 def test_a_long_run_searches_for_its_witness(monkeypatch):
-    monkeypatch.setattr(branch_and_bound, "_MANY_BATCHES", 0)
+    monkeypatch.setattr(branch_and_bound, "_BATCHES_BEFORE_SEARCH", 0)
     peak = np.linspace(0.1, 0.9, 12)
     result = ja.certify(single(lambda x: 1 / (1 + abs(x - peak).sum()), cube(12)), SILENT, tol=0.01)
     assert result.lower >= 0.999
@@ -226,6 +225,8 @@ def test_an_answer_that_the_predictor_ignores_must_still_exist():
         (lambda x: jnp.abs(x + 1j), "complex"),
         (lambda x: x * jax.random.normal(jax.random.key(0)), "random"),
         (lambda x: jnp.stack([x, x]).at[0].apply(jnp.sin)[0], "`scatter`"),
+        (lambda x: lax.reduce_precision(x, 8, 0), "no mantissa"),
+        (lambda x: jnp.dot(x[None], x[None], precision="F32_F32_F32"), "algorithm"),
         (lambda x: jnp.stack([x, x]).at[0].apply(lambda v: 5.0)[0], "`scatter`"),
         (lambda x: jnp.stack([x, x]).at[0].apply(lambda v: v)[0], "`scatter`"),
     ],

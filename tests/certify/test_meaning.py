@@ -36,6 +36,10 @@ TIES = {
     "int32": lambda y: y.sum().astype(jnp.int32) / 10 >= 0.3,
     "loop": in_a_loop(lambda y: jnp.mean(y > 0.5) >= 0.3),
     "jit": jax.jit(lambda y: jnp.mean(y > 0.5) >= 0.3),
+    "a model's loop": lambda y: (
+        lax.map(lambda v: (v * WEIGHT[0] > 0.5).astype("f"), y).mean() >= 0.3
+    ),
+    "a weighted vote": lambda y: (WEIGHT.repeat(10) @ (y > 0.5)) / 10 >= 0.3,
     "in a float32 model": lambda y: jnp.mean(y * WEIGHT > 0.5) >= 0.3,
 }
 
@@ -63,8 +67,9 @@ def test_a_cast_to_float32_errs_by_half_a_unit_in_every_engine():
     [
         lambda k: jnp.floor(k / 49) - k // 49,
         lambda k: 1.0 * (jnp.asarray(np.arange(99) * 5e-324)[k] > 0) - (k > 0),
+        lambda k: 1.0 * lax.top_k(jnp.round(jnp.stack([abs(k - 77.0) - 0.25, 0.25])), 1)[1][0],
     ],
-    ids=["division by a reciprocal", "subnormals as zero"],
+    ids=["division by a reciprocal", "subnormals as zero", "the sign of zero"],
 )
 def test_the_bracket_holds_the_real_value_and_what_xla_makes_of_it(fn):
     family = single(fn, ja.Integers(99))
@@ -114,6 +119,25 @@ def test_random_programs_of_mixed_types(seed):
     assert found.witness.target == pytest.approx(plain.sum(), abs=1e-5 * abs(plain).sum())
 
 
+@pytest.mark.parametrize(
+    ("fn", "domain", "truth"),
+    [
+        (lambda x: 1 - x[0] / jnp.linalg.norm(x), ja.Box([1, 0], [5, 1]), 1 - 0.5**0.5),
+        (lambda k: (k[0] * 49.0 / (k[1] + 7.0)) / 7.0 - k[0], ja.Integers(10, 2), 81 / 16),
+        (lambda k: (k + 2.0**40) * 3 / 3 - 2.0**40, ja.Integers(10), 9),
+    ],
+)
+def test_xlas_rewriting_raises_no_false_alarm(fn, domain, truth):
+    proof = ja.certify(single(fn, domain), SILENT, tol=1e-2)
+    assert proof.lower <= truth <= proof.upper <= truth + 1e-2
+
+
+def test_integers_are_not_cut_to_32_bits():
+    drawn = single(lambda k: k + jax.random.uniform(jax.random.key(0)), ja.Integers(2**40))
+    with pytest.raises(ja.PrecisionError, match=r"cannot count past 2\^31"):
+        ja.sweep(drawn, SILENT)
+
+
 @pytest.mark.parametrize("wrong", ["cos", "tanh"])
 def test_a_wrong_rule_is_caught_by_execution(monkeypatch, wrong):
     monkeypatch.setitem(rules.RULES, "sin", rules.RULES[wrong])
@@ -136,8 +160,8 @@ def test_the_upper_end_covers_the_parts_that_were_cut_off(monkeypatch):
     """Here every box is cut down to where no error is, so only that record holds the bound."""
     examine, thresholds = branch_and_bound.examine, []
 
-    def cutting(prover, boxes, threshold, deadline):
-        found = examine(prover, boxes, threshold, deadline)
+    def cutting(prover, boxes, threshold):
+        found = examine(prover, boxes, threshold)
         thresholds.append(threshold)
         return replace(found, boxes=replace(found.boxes, upper=np.zeros(len(boxes))), cut=True)
 
@@ -176,6 +200,7 @@ COUNTER, GENERATOR = itertools.count(), np.random.default_rng(0)
 CHANGING = {
     "numpy.random": lambda: np.random.randn(),  # noqa: NPY002
     "a coin": lambda: random.choice([0, 1]),
+    "a generator's coin": lambda: int(GENERATOR.random() < 0.4),
     "an array": lambda: jnp.asarray(GENERATOR.random(3)).sum(),
     "inside jit": jax.jit(lambda: jnp.asarray(GENERATOR.random(3)).sum()),
     "a key": lambda: jax.random.uniform(jax.random.key(next(COUNTER))),

@@ -11,7 +11,7 @@ from certify.enclosing import UNDEFINED, assert_encloses, mp, random_boxes, real
 import jaxadapt as ja
 from jaxadapt.measure.problem import Problem
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.solvers.prover.boxes import Boxes, Prover, examine
+from jaxadapt.solvers.prover.boxes import Boxes, Encloser, examine
 
 SHARED = [
     lambda a, b, c: a + b,
@@ -110,11 +110,11 @@ def test_no_point_above_the_threshold_is_lost_by_cutting_and_dividing(seed):
     threshold = threshold if threshold < math.inf else 1.0
 
     with Precision.host().active(), np.errstate(all="ignore"):
-        prover = Prover(Problem.of(family, ja.InContext([], lambda context, x: 0.0)))
-        boxes = Boxes.whole(prover.whole.lo, prover.whole.hi)
+        encloser = Encloser(Problem.of(family, ja.InContext([], lambda context, x: 0.0)))
+        boxes = Boxes.whole(encloser.whole.lo, encloser.whole.hi)
         settled = 0.0
         for _ in range(12):
-            boxes = (found := examine(prover, boxes, threshold, math.inf)).boxes
+            boxes = (found := examine(encloser, boxes, threshold)).boxes
             closed = boxes.upper[boxes.upper <= threshold].max(initial=0).item()
             settled = max(settled, closed, threshold * found.cut)
             holds = ((boxes.lo[:, None] <= points) & (points <= boxes.hi[:, None])).all(axis=2)
@@ -123,4 +123,4 @@ def test_no_point_above_the_threshold_is_lost_by_cutting_and_dividing(seed):
             boxes = boxes[holds.any(axis=1) & (boxes.upper > threshold)]
             if not len(boxes):
                 break
-            boxes = Boxes.joined(list(boxes.divided(prover.whole, prover.integer)))
+            boxes = Boxes.joined(list(boxes.divided(encloser.whole, encloser.integer)))

@@ -7,16 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxadapt.measure.kernels.blocks import BlockKernel
-from jaxadapt.measure.kernels.networks import (
-    Footprint,
-    LayeredKernel,
-    Sparsity,
-    SplitNet,
-    cached_by_weights,
-)
+from jaxadapt.measure.kernels.networks import LayeredKernel, Sparsity, SplitNet, cached_by_weights
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.runtime.programs import Program
 from jaxadapt.runtime.tracing import Traced
+from jaxadapt.solvers.objective import Footprint
 
 _SHARED_BY = 256
 """About how many pairs of a tile share what depends only on the task, or only on the input."""

@@ -17,8 +17,9 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxadapt.core.learners import Context
-from jaxadapt.measure.kernels.networks import Footprint, MixedLayer, Side, SplitNet, Taps
+from jaxadapt.measure.kernels.networks import MixedLayer, Side, SplitNet, Taps
 from jaxadapt.nets.relu_net import rectify
+from jaxadapt.solvers.objective import Footprint
 
 
 @dataclass(eq=False)

@@ -11,22 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxadapt.core.learners import Context
 from jaxadapt.nets.relu_net import ReluNet, rectify
-from jaxadapt.runtime.arguments import Floats
-
-
-class Footprint(NamedTuple):
-    """About how many numbers are held at once for each pair, each task and each input of a tile."""
-
-    pair: int
-    task: int
-    input: int
-
-
-Mask = NDArray[np.bool_]
+from jaxadapt.runtime.arguments import Floats, Mask
+from jaxadapt.solvers.objective import Footprint
 
 DENSE_SHARE = 0.9
 """Above this share of non-zero weights the zeros are ignored, so new weights never recompile."""

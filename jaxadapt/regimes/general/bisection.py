@@ -13,8 +13,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxadapt.regimes.general.table import Table
+from jaxadapt.runtime.arguments import Indices
 from jaxadapt.runtime.progress import progress
-from jaxadapt.solvers.sampling import Indices
 
 _AIMS = (1, 1 / 2, 1 / 2, 1 / 8)
 """Where in an open bracket to aim, in turn. The first asks whether the best plan is optimal."""

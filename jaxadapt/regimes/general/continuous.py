@@ -27,10 +27,9 @@ from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.known_bounds import Entrant, Findings
 from jaxadapt.regimes.pair_search import climb, has_gradient, least_step, linearised
 from jaxadapt.regimes.two_tasks import strongest, widest_pairs
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Indices
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.solvers.sampling import Indices
 
 _NEIGHBOURS = 7
 _STEPS = 10

@@ -14,8 +14,7 @@ import numpy as np
 from jaxadapt.core.learners import Context
 from jaxadapt.regimes.general.bisection import Refutation, crowd, require_time
 from jaxadapt.regimes.general.table import Table
-from jaxadapt.runtime.arguments import Floats
-from jaxadapt.solvers.sampling import Indices
+from jaxadapt.runtime.arguments import Floats, Indices
 
 
 @dataclass(eq=False)

@@ -15,16 +15,16 @@ from jaxadapt.core.family import Family, Lemma, RegimeName
 from jaxadapt.core.learners import Agent, Context, InContext, Learner
 from jaxadapt.core.rollout import rollout
 from jaxadapt.core.spaces import Region
+from jaxadapt.measure.worst_case import certify
 from jaxadapt.regimes.answers import say_zero
 from jaxadapt.regimes.general.bisection import Contest, narrow_all, part_of
 from jaxadapt.regimes.general.decision_trees import Node, Ragged, Tree, TreeSolver, Walk
 from jaxadapt.regimes.general.fixed_queries import Design, DesignSolver
 from jaxadapt.regimes.general.table import Table
 from jaxadapt.regimes.known_bounds import Entrant, Findings
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Indices
 from jaxadapt.runtime.tracing import evaluate
-from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE, certify
-from jaxadapt.solvers.sampling import Indices
+from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE
 
 _SMALL_GROUP = 16
 
@@ -168,12 +168,16 @@ class Games:
         settled = table.all_tasks and (identifies or table.all_inputs)
         if not settled or time.monotonic() > deadline or not predict.follows_plan(table, learner):
             return None
+        asked = np.asarray(predict.walk.points, float).reshape(len(predict.walk.turns), -1)
+        if learner.budget and not table.separates(np.unique(asked, axis=0)):
+            why = "it follows its plan in float64, where rounding may be all that tells tasks apart"
+            return Bound(gap / 2, Strength.ESTIMATED, why)
         if identifies:
             doubt = "" if table.all_inputs else self._doubt_of_values
             strength = Strength.ESTIMATED if doubt else Strength.NUMERICAL
             return Bound(0, strength, f"it identifies every task{doubt}")
-        if gap <= table.rounding and not table.exact:  # floats may have absorbed a difference
-            gap += table.rounding
+        if gap <= table.rounding and not (table.all_queries and table.exact):
+            gap += table.rounding  # floats may have absorbed a difference
         return Bound(gap / 2, Strength.NUMERICAL, "it was checked on every task and input")
 
     @cached_property

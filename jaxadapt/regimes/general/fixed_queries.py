@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 from jaxadapt.regimes.general.bisection import Refutation, crowd, require_time
 from jaxadapt.regimes.general.table import Table, distinct_columns
-from jaxadapt.solvers.sampling import Indices
+from jaxadapt.runtime.arguments import Indices
 
 Booleans = NDArray[np.bool_]
 

@@ -1,5 +1,6 @@
 """Finitely many tasks and candidate queries: the game that both general regimes are played on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 
 from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.answers import answer_numbering, rounding_of, tabulate
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Indices, Mask
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.solvers.sampling import Grid, Indices
+from jaxadapt.solvers.prover.value_numbering import Numbered
+from jaxadapt.solvers.sampling import Grid
 
 _ROUNDS, _TRIES, _TILE = 48, 32, 128
 _SHRINK = 0.6
@@ -119,20 +121,33 @@ class Table:
     @cached_property
     def exact(self) -> bool:
         """Whether answers to a candidate that count as equal are equal in real arithmetic."""
-        problem, tasks = self.problem, self.tasks
-        if (numbering := answer_numbering(problem)) is None:
-            return False
-        step = max(_USUAL_ENTRIES // len(tasks), 1)
-        for queries in np.split(self.candidates, range(step, len(self.candidates), step)):
-            answers = tabulate(problem, tasks, queries)
-            order = np.argsort(answers, axis=0)
-            steps, changes = (
-                np.diff(np.take_along_axis(values, order, axis=0), axis=0)
-                for values in (answers, numbering(tasks, queries))
+        return self._numbering is not None and not any(
+            np.diff(answers.numbers, axis=0)[tied].any()
+            for answers, tied in self._in_order(self.candidates)
+        )
+
+    def separates(self, queries: Floats) -> bool:
+        """False if rounding may be all that makes some two answers to a query differ."""
+        return self._numbering is None or all(
+            (tied | (np.maximum.accumulate(answers.hi)[:-1] < answers.lo[1:])).all()
+            for answers, tied in self._in_order(queries)
+        )
+
+    @cached_property
+    def _numbering(self) -> Any:
+        return answer_numbering(self.problem)
+
+    def _in_order(self, queries: Floats) -> Iterator[tuple[Numbered, Mask]]:
+        """The real answers in the order of the floats, and which count as equal to the next."""
+        step = max(_USUAL_ENTRIES // len(self.tasks), 1)
+        for part in np.split(queries, range(step, len(queries), step)):
+            floats = tabulate(self.problem, self.tasks, part)
+            order = np.argsort(floats, axis=0)
+            floats, *reals = (
+                np.take_along_axis(array, order, axis=0)
+                for array in (floats, *self._numbering(self.tasks, part))
             )
-            if changes[steps <= self.rounding].any():
-                return False
-        return True
+            yield Numbered(*reals), np.diff(floats, axis=0) <= self.rounding
 
     @property
     def everyone(self) -> Indices:

@@ -15,7 +15,6 @@ import optax
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.problem import Problem
-from jaxadapt.measure.snapshots import confirm
 from jaxadapt.regimes.training import optimiser
 from jaxadapt.regimes.training.model import CLAMP_COST, Blueprint, Parameters, allowance, pruned
 from jaxadapt.regimes.training.scaling import ScaledFamily
@@ -313,7 +312,7 @@ class Population:
             seed, task, x = np.argwhere(~finite)[0]
             learner = self.blueprint.export(self.member(seed), self.scaled)
             pair = np.concatenate([tasks[seed, task], inputs[seed, task, x]])
-            confirm(Problem.of(self.family, learner), pair)  # raises, unless only float32 failed
+            Problem.of(self.family, learner).witness(pair)  # raises, unless only float32 failed
             errors = np.where(finite, errors, np.finfo(np.float32).max)
         self.pool = self.pool.successor(self.rng, errors)
         return tasks, inputs, errors

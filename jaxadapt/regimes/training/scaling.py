@@ -11,10 +11,11 @@ import scipy.linalg
 from jaxadapt.core.family import Family
 from jaxadapt.core.rollout import traced_family
 from jaxadapt.core.spaces import Region
-from jaxadapt.measure.results import MeasurementError, plain
+from jaxadapt.measure.results import plain
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.tracing import Traced
+from jaxadapt.solvers.objective import MeasurementError
 
 _TELLING_TASKS, _TELLING_CANDIDATES, _SAMPLE_ENTRIES = 128, 512, 2**22
 # A query past a face of the domain keeps this share of its gradient, so that it can come back.

@@ -13,6 +13,8 @@ from jaxadapt.solvers.prover.tape import Cells, Tape
 
 Combine = Callable[[Any, Any], Any]
 
+_MOST_BRANCHES = 16
+
 
 def total(_: Any, a: Enclosure, b: Enclosure) -> Enclosure:
     return a + b
@@ -30,6 +32,8 @@ class Algebra(Tape):
         self.zero, self.one = self.constant(0.0), self.constant(1.0)
         self._tests: dict[bytes, tuple[Cells, Cells]] = {}
         """For a comparison's cells, the operands `(a, b)` such that true means `a <= b`."""
+        self._maxima: dict[int, tuple[Callable[[], tuple[Cells, Cells]], int]] = {}
+        """For a cell that is the larger of two others, their arrays and its position in those."""
         self._rounded: dict[tuple[int, int], set[int]] = defaultdict(set)
         """For each float format, the cells that it is known to hold exactly."""
 
@@ -92,14 +96,32 @@ class Algebra(Tape):
         return a
 
     def absolute(self, a: Cells) -> Cells:
-        return self.elementwise(relu.absolute, a)
+        result, a = self.elementwise(relu.absolute, a), np.array(a)
+        return self._as_maximum(result, lambda: (a, self.negate(a)))
 
     def maximum(self, a: Cells, b: Cells) -> Cells:
-        a, b = np.broadcast_arrays(a, b)
+        a, b = map(np.array, np.broadcast_arrays(a, b))  # copies: callers may write to theirs
         for value, other in (a, b), (b, a):
             if self.equals(other, 0).all():
                 return self.elementwise(relu.rectify, value)
-        return self.elementwise(relu.maximum, a, b)
+        return self._as_maximum(self.elementwise(relu.maximum, a, b), lambda: (a, b))
+
+    def branches(self, value: Cells) -> Cells:
+        """Cells whose largest is this one. Bounding each is tighter than relaxing their kink."""
+        found, pending = list[int](), [int(value)]
+        while pending:
+            cell = pending.pop()
+            if cell in self._maxima and len(found) + len(pending) < _MOST_BRANCHES:
+                operands, position = self._maxima[cell]
+                pending += [int(np.ravel(cells)[position]) for cells in operands()][::-1]
+            else:
+                found.append(cell)
+        return np.array(found)
+
+    def _as_maximum(self, result: Cells, operands: Callable[[], tuple[Cells, Cells]]) -> Cells:
+        if result.size <= _MOST_BRANCHES:
+            self._maxima |= {int(c): (operands, n) for n, c in enumerate(result.ravel()) if c >= 0}
+        return result
 
     def minimum(self, a: Cells, b: Cells) -> Cells:
         return self.negate(self.maximum(self.negate(a), self.negate(b)))

@@ -1,19 +1,18 @@
 """Batches of boxes: their bounds, the parts worth keeping, and how they are divided."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxadapt.core.learners import predict_with
-from jaxadapt.measure.problem import Problem
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Mask
+from jaxadapt.solvers.objective import Objective
 from jaxadapt.solvers.prover.algebra import Algebra
+from jaxadapt.solvers.prover.enclosures import smooth
 from jaxadapt.solvers.prover.enclosures.affine import (
     CELL,
     LEAST,
@@ -23,99 +22,96 @@ from jaxadapt.solvers.prover.enclosures.affine import (
     Form,
     Symbols,
 )
-from jaxadapt.solvers.prover.enclosures.intervals import Interval, Mask, down, up
+from jaxadapt.solvers.prover.enclosures.intervals import Interval, down, up
 from jaxadapt.solvers.prover.enclosures.relu import given, planes
 from jaxadapt.solvers.prover.interpreter import record
-from jaxadapt.solvers.prover.tape import Routine, TooLargeError
+from jaxadapt.solvers.prover.tape import Routine, Step, TooLargeError
 
-DOMAIN_SLACK = 1e-9
-"""Queries are proved to be in the domain up to this share of its scale, since an enclosure of a
-query on the boundary reaches a little beyond it."""
+CONDITION_SLACK = 1e-9
+"""The relative error that an objective's conditions allow for, since an enclosure of a query on the
+boundary of its domain reaches a little beyond it."""
+REWRITING = 2.0**-46
+"""The relative error of an operation that XLA has rewritten, reordered or fused."""
 MOST_TERMS = 2**24
 """The most coefficients of values that are held at once, which bounds a batch's memory."""
 _CACHED_TERMS = 2**20
 """A batch aims at this many."""
 
 
-class Outcome(NamedTuple):
-    """Enclosures with a row for each box or point."""
+class Enclosures(NamedTuple):
+    """An objective's outcome, with a row for each box or point."""
 
-    error: Enclosure
-    """The prediction minus the target."""
+    branches: Enclosure
+    """The value is the largest of these."""
     excess: Enclosure
-    """Values that are all at most 0 if the queries are in the domain."""
     finite: Mask
-    """Whether the error, the queries and their answers surely exist and are finite."""
+    """Whether the value and all that the objective checks surely exist and are finite."""
 
 
-class Prover:
-    """Its boxes and points have only the coordinates of a pair that can vary."""
+class Encloser:
+    """An objective on a tape. Its boxes and points have only the coordinates that can vary."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.region = region = problem.pairs
+    def __init__(self, objective: Objective) -> None:
+        self.region = region = objective.region
         self.free = region.lower < region.upper
         self.whole = Interval(region.lower[self.free], region.upper[self.free])
         self.integer, self.dim = region.integer[self.free], int(self.free.sum())
 
         tape = Algebra(self.dim)
         row = np.where(self.free, np.cumsum(self.free) - 1, tape.constant(region.lower))
-        # The problem holds snapshots of the user's functions, so this trace calls none of them.
-        traced = jax.make_jaxpr(partial(_outcomes, problem))(*region.point(region.lower))
-        error, excess, answers = record(tape, traced, jax.tree.leaves(region.point(row)))
-        everything = np.concatenate([error.ravel(), excess, answers])
-        self.routine = Routine(tape, [error, np.append(excess, tape.zero), everything])
+        # An objective holds snapshots of the user's functions, so this trace calls none of them.
+        evaluate = partial(objective.evaluate, error=CONDITION_SLACK)
+        traced = jax.make_jaxpr(evaluate)(region.point(region.lower))
+        value, excess, checked = record(tape, traced, jax.tree.leaves(region.point(row)))
+        branches = tape.branches(value)
+        everything = np.concatenate([branches[branches >= 0], excess, checked, [tape.zero]])
+        self.routine = Routine(tape, [branches, np.append(excess, tape.zero), everything])
         if self.dim * self.routine.width > MOST_TERMS:
             raise TooLargeError(
                 f"certify holds up to {MOST_TERMS:,} coefficients at once, and {self.dim:,} "
                 f"coordinates for {self.routine.width:,} values are more; use worst_case instead"
             )
 
-    def pair(self, point: Floats) -> Floats:
-        pair = self.region.lower.copy()
-        pair[self.free] = point
-        return pair
+    def row(self, point: Floats) -> Floats:
+        row = self.region.lower.copy()
+        row[self.free] = point
+        return row
 
     def batch(self, symbols: float) -> int:
         """How many boxes that need this many symbols to enclose at once."""
         count = symbols + self.dim + 8
         return int(np.clip(_CACHED_TERMS // (count * (self.routine.width + count)), 1, 2048))
 
-    def at(self, points: Floats, deadline: float) -> tuple[Floats, Mask]:
-        """The least that the error can be at each point, and where there may be a fault."""
-        error, excess, finite = self._run(Symbols(), Enclosure(Interval.point(points)), deadline)
-        sound = finite & (excess.span.hi <= 0).all(axis=1)
-        return np.where(sound, abs(error.span).lo[:, 0], 0), ~sound
+    def at(self, points: Floats, *, loosely: bool = False) -> tuple[Interval, Mask]:
+        """The value at each point, and where there is surely no fault.
 
-    def errors(self, points: Floats) -> Interval:
-        """Enclosures of the prediction minus the target, one for each point."""
-        outcome = self._run(Symbols(), Enclosure(Interval.point(points)), math.inf)
-        return outcome.error.span.map(np.ravel)
+        `loosely` also holds what XLA may compute, as it rewrites products and smooth functions.
+        """
 
-    def on(self, boxes: Interval, cases: Cases, deadline: float) -> tuple[Outcome, Symbols]:
+        def blur(step: Step) -> float:
+            return REWRITING * (step.operation.__module__ == smooth.__name__)
+
+        inputs = Enclosure(Interval.point(points))
+        branches, excess, finite = self._run(Symbols(), inputs, blur if loosely else None)
+        values = branches.span.map(lambda ends: ends.max(axis=1))
+        return values, finite & (excess.span.hi <= 0).all(axis=1)
+
+    def on(self, boxes: Interval, cases: Cases) -> tuple[Enclosures, Symbols]:
         room = MOST_TERMS // len(boxes.lo)
         capacity = min(room // self.routine.width, int(room**0.5) // 2)
         symbols = Symbols(self.dim, capacity, cases)
-        return self._run(symbols, Enclosure.coordinates(boxes), deadline), symbols
+        return self._run(symbols, Enclosure.coordinates(boxes)), symbols
 
-    def _run(self, symbols: Symbols, inputs: Enclosure, deadline: float) -> Outcome:
-        error, excess, everything = (
+    def _run(
+        self, symbols: Symbols, inputs: Enclosure, blur: Callable[[Step], float] | None = None
+    ) -> Enclosures:
+        branches, excess, everything = (
             value.narrowed().repeated(len(inputs.span.lo))
-            for value in self.routine(symbols, inputs, deadline)
+            for value in self.routine(symbols, inputs, blur)
         )
-        return Outcome(error, excess, np.asarray(everything.span.magnitude.max(axis=1) < np.inf))
-
-
-def _outcomes(problem: Problem, task: Any, x: Any) -> tuple[Any, Any, Any]:
-    context, asked = problem.dialogue(task)
-    error = predict_with(problem.predictor, context, x) - problem.dialogue.answer(task, x)
-    domain = problem.domain
-    asked = asked.reshape(len(asked), domain.dim)
-    with jax.core.eval_context():
-        lower, upper = domain.widened(DOMAIN_SLACK)
-    excess = [asked - (upper + 1e-100), (lower - 1e-100) - asked]
-    if domain.integer.any():
-        excess.append(abs(asked - jnp.round(asked)))
-    return error, jnp.stack(excess).ravel(), context.y
+        finite = everything.span.magnitude.max(axis=1) < np.inf
+        # A constant branch may be minus infinity, as a masked entry is, but not the value itself.
+        return Enclosures(branches, excess, finite & np.isfinite(branches.span.hi.max(axis=1)))
 
 
 MOST_ASSUMPTIONS = 32
@@ -133,7 +129,7 @@ class Boxes:
     hi: Floats
     assumptions: Floats
     upper: Floats
-    """A proved bound on the error there, or infinity."""
+    """A proved bound on the objective there, or infinity."""
     blame: Floats
     """How much of the bound's looseness each edge causes."""
     undecided: Floats
@@ -244,41 +240,41 @@ _FEW_CASES = 3
 @dataclass(frozen=True, eq=False)
 class Examination:
     boxes: Boxes
-    """With new bounds, and cut down to where the error may exceed the threshold."""
+    """With new bounds, and cut down to where the value may exceed the threshold."""
     cut: bool
     """Whether a part was cut off, of which we know only that it is below the threshold."""
     peaks: Floats
-    """For each box, a corner where the error, or a query's excess, promises to be large."""
+    """For each box, a corner where the value, or an excess, promises to be large."""
     exhausted: Mask
     """Where nothing but rounding is left to narrow."""
 
 
-def examine(prover: Prover, boxes: Boxes, threshold: float, deadline: float) -> Examination:
+def examine(encloser: Encloser, boxes: Boxes, threshold: float) -> Examination:
     cases, whole = Cases(boxes.assumptions), Interval(boxes.lo, boxes.hi)
-    (error, excess, finite), symbols = prover.on(whole, cases, deadline)
+    (branches, excess, finite), symbols = encloser.on(whole, cases)
 
     # A box is done when each of these is within its limit, so only the others get more work.
-    goals = Enclosure.joined([error, -error, excess])
-    is_query = np.arange(goals.span.hi.shape[1]) >= 2
-    limits, tops = np.where(is_query, 0, threshold), goals.span.hi
+    goals = Enclosure.joined([branches, excess])
+    is_condition = np.arange(goals.span.hi.shape[1]) >= branches.span.hi.shape[1]
+    limits, tops = np.where(is_condition, 0, threshold), goals.span.hi
     met = (tops <= limits).all(axis=0)
-    unmet = np.flatnonzero(~met if not met.all() else ~is_query)
+    unmet = np.flatnonzero(~met if not met.all() else ~is_condition)
     forms = goals.form.map(lambda x: x[..., unmet])
     best, needed = _tightened(symbols, cases, forms, limits[unmet], boxes)
     tops[:, unmet] = np.fmin(tops[:, unmet], best.highest())
 
     over = ~(tops <= limits)
-    sound = finite & ~over[:, is_query].any(axis=1)
-    upper = np.minimum(boxes.upper, np.where(sound, tops[:, :2].max(axis=1), np.inf))
+    sound = finite & ~over[:, is_condition].any(axis=1)
+    upper = np.minimum(boxes.upper, np.where(sound, tops[:, ~is_condition].max(axis=1), np.inf))
     kept = _hull(needed, over[:, unmet]).where(finite[:, None], whole)
     cut = (upper > threshold) & ((kept.lo > boxes.lo) | (kept.hi < boxes.hi)).any(axis=1)
-    kept = _possible(kept, cases, boxes, prover.integer)
+    kept = _possible(kept, cases, boxes, encloser.integer)
     upper = np.where(kept.defined.all(axis=1), upper, np.minimum(upper, threshold))
-    upper[cases.impossible] = 0
+    upper[cases.impossible] = -np.inf
 
-    urgency = np.where(sound[:, None] | is_query, tops - limits, -np.inf)[:, unmet]
+    urgency = np.where(sound[:, None] | is_condition, tops - limits, -np.inf)[:, unmet]
     plane = best.map(lambda x: x[..., np.arange(len(boxes)), urgency.argmax(axis=1)])
-    slopes = plane.padded(prover.dim).T
+    slopes = plane.padded(encloser.dim).T
     peaks = np.select([slopes > 0, slopes < 0], [boxes.hi, boxes.lo], boxes.ball()[0])
     shrinkage = (kept.hi - kept.lo) / (boxes.hi - boxes.lo)
     boxes = replace(boxes, lo=kept.lo, hi=kept.hi, upper=upper)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxadapt.solvers.prover.algebra import Algebra, Combine
 from jaxadapt.solvers.prover.enclosures import discrete, smooth
+from jaxadapt.solvers.prover.enclosures.intervals import SMALLEST, Interval
 from jaxadapt.solvers.prover.tape import Cells
 
 _CLIP = jax.lax.GatherScatterMode.CLIP
@@ -34,7 +35,12 @@ def pad(_: Algebra, a: Cells, filler: Cells, *, padding_config: Any) -> Cells:
     return a
 
 
-def dot(t: Algebra, a: Cells, b: Cells, *, dimension_numbers: Any, **_: Any) -> Cells:
+def dot(
+    t: Algebra, a: Cells, b: Cells, *, dimension_numbers: Any, precision: Any, **_: Any
+) -> Cells:
+    if isinstance(precision, jax.lax.DotAlgorithm | jax.lax.DotAlgorithmPreset):
+        raise NoRuleError(f"a product by the algorithm {precision}")
+
     def stacked(x: Cells, summed: Any, batch: Any) -> tuple[Cells, list[int]]:
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         sizes = [math.prod(x.shape[axis] for axis in group) for group in (batch, free, summed)]
@@ -251,13 +257,19 @@ def _of_half_turns(name: str) -> Rule:
 
 
 def _reduce_precision(t: Algebra, a: Cells, *, exponent_bits: int, mantissa_bits: int) -> Cells:
+    if not mantissa_bits:  # XLA then breaks ties by the exponent
+        raise NoRuleError("`reduce_precision` to no mantissa")
     return t.rounded(a, exponent_bits, mantissa_bits)
 
 
-def _top(t: Algebra, a: Cells, *, k: int, axis: int = -1, **_: Any) -> list[Cells]:
+def _top(t: Algebra, a: Cells, *, k: int, axis: int = -1, **__: Any) -> list[Cells]:
     axis %= a.ndim
     order = t.constant(np.indices(a.shape)[axis])
-    values, order = sort(t, t.negate(a), order, dimension=axis, num_keys=1)
+    (values,) = sort(t, t.negate(a), dimension=axis, num_keys=1)
+    # XLA ranks -0.0 below 0.0 here, and enclosures do not know the sign of a zero.
+    either_zero = t.constant(Interval(np.full(a.shape, -SMALLEST), np.full(a.shape, SMALLEST)))
+    keys = t.where(t.equal(a, t.zero), either_zero, a)
+    _, order = sort(t, t.negate(keys), order, dimension=axis, num_keys=1)
     return [t.negate(values.take(range(k), axis)), order.take(range(k), axis)]
 
 

@@ -4,15 +4,16 @@ An array is an array of cell numbers, so reshaping and constant indexing cost no
 Operations on constants are done at once, in the same arithmetic as the rest.
 """
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxadapt.runtime.arguments import Mask
+from jaxadapt.runtime.clock import require_time
 from jaxadapt.solvers.prover.enclosures.affine import Enclosure, Symbols
-from jaxadapt.solvers.prover.enclosures.intervals import SMALLEST, Indices, Interval, Mask, down, up
+from jaxadapt.solvers.prover.enclosures.intervals import SMALLEST, Indices, Interval, down, up
 
 Cells = Any
 """An integer array of cell numbers. Constants have negative ones."""
@@ -156,10 +157,6 @@ def _columns(value: Enclosure, columns: Indices | None) -> Enclosure:
     return value if columns is None else value.map(lambda x: x.take(columns, axis=-1))
 
 
-class OutOfTime(Exception):
-    """The deadline passed in the middle of a batch."""
-
-
 class Routine:
     """The steps of a tape that `outputs` need, to be run on batches of boxes."""
 
@@ -180,17 +177,21 @@ class Routine:
                 live -= step.size
         self.plan.reverse()
 
-    def __call__(self, symbols: Symbols, inputs: Enclosure, deadline: float) -> list[Enclosure]:
+    def __call__(
+        self, symbols: Symbols, inputs: Enclosure, blur: Callable[[Step], float] | None = None
+    ) -> list[Enclosure]:
+        """`blur` gives a relative error to add to each step's result."""
         results = {0: inputs}
         for number, step, last_read in self.plan:
-            if time.monotonic() > deadline:
-                raise OutOfTime
+            require_time()
             if symbols.cases:
                 symbols.cases.first_cell = step.first_cell
             operands = [operand.read(results) for operand in step.operands]
             result = step.operation(symbols, *operands, *step.settings)
             if result.linear and (result.span.lo == result.span.hi).all():
                 result = Enclosure(Interval.point(result.span.lo))  # known exactly, so cheaper
+            if blur and (error := blur(step)):
+                result = Enclosure(result.span * Interval(np.array(1 - error), np.array(1 + error)))
             results[number] = result
             for finished in last_read:
                 del results[finished]

@@ -7,7 +7,7 @@ collision of 52-bit hashes. Unequal numbers mean nothing.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,14 @@ _VALUES_IN_A_BATCH = 2**17
 _COMMUTATIVE = (algebra.total, smooth.multiply, relu.maximum)
 
 
+class Numbered(NamedTuple):
+    """Equal `numbers` show that two values are equal, and disjoint enclosures that they differ."""
+
+    numbers: Floats
+    lo: Floats
+    hi: Floats
+
+
 class ValueNumbering:
     """Numbers for the results of `function(point)`. Making it raises what `certify` would."""
 
@@ -39,13 +47,14 @@ class ValueNumbering:
             self.routine = Routine(tape, record(tape, traced, jax.tree.leaves(cells)))
         self._salts: dict[Hashable, int] = {}
 
-    def __call__(self, rows: Floats) -> Floats:
-        """The numbers, of shape (rows, results)."""
+    def __call__(self, rows: Floats) -> Numbered:
+        """Each of its arrays has the shape (rows, results)."""
         size = max(_VALUES_IN_A_BATCH // self.routine.width, 1)
         with np.errstate(all="ignore"):
-            return np.vstack([self._run(rows[i : i + size]) for i in range(0, len(rows), size)])
+            parts = [self._run(rows[i : i + size]) for i in range(0, len(rows), size)]
+        return Numbered(*map(np.vstack, zip(*parts, strict=True)))
 
-    def _run(self, rows: Floats) -> Floats:
+    def _run(self, rows: Floats) -> list[Floats]:
         values = {0: Enclosure(Interval.point(rows))}
         numbered = dict(values)
         for index, step, last_read in self.routine.plan:
@@ -60,8 +69,10 @@ class ValueNumbering:
             values[index], numbered[index] = Enclosure(span), Enclosure(Interval.point(number))
             for finished in last_read:
                 del values[finished], numbered[finished]
-        results = self._read(self.routine.outputs[0], numbered)
-        return np.broadcast_to(results, (len(rows), results.shape[1]))
+        (output,) = self.routine.outputs
+        span = output.read(values).span
+        arrays = self._read(output, numbered), span.lo, span.hi
+        return [np.broadcast_to(array, (len(rows), array.shape[1])) for array in arrays]
 
     def _read(self, operand: Operand, numbered: dict[int, Enclosure]) -> Floats:
         """A constant that is only known to lie in an interval gets a number for its place."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxadapt.runtime.arguments import Floats
-from jaxadapt.solvers.prover.enclosures.intervals import EPS, Indices, Interval, Mask, down, up
+from jaxadapt.runtime.arguments import Floats, Mask
+from jaxadapt.solvers.prover.enclosures.intervals import EPS, Indices, Interval, down, up
 
 TINY = 2.0**-500
 """Covers all underflow in an operation, and keeps later products out of the slow subnormals."""

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Mask
 
-Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
 
 EPS = 2.0**-52

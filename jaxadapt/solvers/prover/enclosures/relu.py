@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Mask
 from jaxadapt.solvers.prover.enclosures.affine import (
     Enclosure,
     Form,
@@ -18,7 +18,7 @@ from jaxadapt.solvers.prover.enclosures.affine import (
     Symbols,
     allowing,
 )
-from jaxadapt.solvers.prover.enclosures.intervals import EPS, Indices, Interval, Mask
+from jaxadapt.solvers.prover.enclosures.intervals import EPS, Indices, Interval
 
 _STEPS = (0.5, 0.25, 0.125)
 """How far the lines turn in each round of descent."""

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, Mask
 from jaxadapt.solvers.prover.enclosures.affine import Enclosure, Form, Symbols, allowing
-from jaxadapt.solvers.prover.enclosures.intervals import Interval, Mask, around, corners, down, up
+from jaxadapt.solvers.prover.enclosures.intervals import Interval, around, corners, down, up
 
 
 def multiply(symbols: Symbols, a: Enclosure, b: Enclosure) -> Enclosure:
