@@ -47,7 +47,8 @@ class WorstCase(Bracket):
     """A bracket on a learner's largest error, from `sweep` or `worst_case`.
 
     Attributes:
-        witnesses: Distinct failures, worst first. `witness` is the first, and attains `lower`.
+        witness: The task and the input that attain `lower`.
+        witnesses: That one and, with `top`, the `runners_up`: distinct failures, worst first.
         exhaustive: Whether every task was tried at every input, which only finite spaces allow.
         cut_short: Whether `seconds` stopped the work, so that more might have been found.
         task_errors: Each task's largest error on the grid, if `sweep` was asked for them.
@@ -60,15 +61,16 @@ class WorstCase(Bracket):
       witness: task 2.0 at x = 1.0: predicted 0, target 2
     """
 
-    witnesses: tuple[Witness, ...]
+    witness: Witness
+    runners_up: tuple[Witness, ...] = ()
     exhaustive: bool = False
     cut_short: bool = False
     task_errors: Floats | None = None
     tasks: PyTree = None
 
     @property
-    def witness(self) -> Witness:
-        return self.witnesses[0]
+    def witnesses(self) -> tuple[Witness, ...]:
+        return self.witness, *self.runners_up
 
     def __repr__(self) -> str:
         lines = [f"worst-case error in {super().__repr__()}", f"witness: {self.witness}"]

@@ -190,4 +190,4 @@ def confirmed(snapshots: Snapshots, found: Maxima, source: str, top: int = 1) ->
     witnesses = tuple(map(problem.witness, replayed_best(problem, found, top).rows))
     snapshots.require_close(found.values[0], error := witnesses[0].error)
     lower = Bound(error, Strength.NUMERICAL, f"a witness from {source}, replayed in float64")
-    return WorstCase(lower, UNBOUNDED, witnesses)
+    return WorstCase(lower, UNBOUNDED, witnesses[0], witnesses[1:])

@@ -131,9 +131,10 @@ def certified(
         with Precision.host().active():
             problem = Problem.of(family, learner)
         proof = prove(problem, tol=tol, seed=seed, threshold=threshold, steps=steps)
-    witnesses = (problem.witness(proof.row),)
     return Certificate(
-        *(proof.lower, proof.upper, witnesses),
+        proof.lower,
+        proof.upper,
+        problem.witness(proof.row),
         cut_short=clock.cut_short,
         stopped=proof.stopped,
         boxes=proof.boxes,
