@@ -161,7 +161,9 @@ def test_the_search_lowers(platform, dtype):
         error, rows = problem, np.zeros((64, problem.region.dim))
         assert assert_lowers(platform, search._values, error, rows)
         shared = error
-        assert assert_lowers(platform, search._climb, shared, rows, np.ones(64), np.int32(4))
+        assert assert_lowers(
+            platform, search._projected_adam, shared, rows, np.ones(64), np.int32(4), 0.1
+        )
 
 
 def random_network(*widths):

@@ -8,7 +8,8 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import chain, islice
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -74,14 +75,17 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     if not (narrowing.dtypes or hidden):
         return traced
 
-    def widen(captured: list[Any], arguments: Any) -> Any:
-        outputs = widened(traced.program.jaxpr, narrowing, *captured, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(traced.results, outputs)
-
     # What was captured goes in as arguments, or a scalar weight would become part of the program.
     weights = [promoted(constant, narrowing.dtypes) for constant in traced.captured]
-    wide = _traced(widen, (weights, examples))
-    return replace(wide, captured=[*wide.captured, *weights])
+    types = tuple(map(jax.typeof, [*weights, *jax.tree.leaves(examples)]))
+    wide = _widened(traced.program, narrowing, types)
+    return Traced([*wide.captured, *weights], wide.program, traced.results)
+
+
+@lru_cache(maxsize=32)
+def _widened(program: Program, narrowing: Narrowing, types: tuple[Any, ...]) -> Traced:
+    shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+    return _traced(partial(widened, program.jaxpr, narrowing), shapes)
 
 
 def _reproduced(function: Callable[..., Any], examples: Any) -> tuple[Traced, bool]:

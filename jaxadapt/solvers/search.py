@@ -1,12 +1,13 @@
-"""Global maximisation: grids, multistart projected Adam, and an evolution strategy.
+"""Global maximisation: basin hopping with projected Adam, grids, and an evolution strategy.
 
-Rounds are proposed on the host and evaluated in batches, which keeps compilation short.
+Gradients find the broad maxima of a trained model within a few hundred evaluations, so they come
+first. Grids and a scatter then look for narrow ones, as far as the objective's cost allows. Rounds
+are proposed on the host and evaluated in batches, which keeps compilation short.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from jax import Array
 from jaxadapt.core.spaces import Region, widths
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.clock import out_of_time, time_limit
-from jaxadapt.runtime.devices import map_calls, tiles
+from jaxadapt.runtime.devices import map_calls, power_of_two, tiles
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
 from jaxadapt.solvers.grid import best_pairs
@@ -30,30 +31,32 @@ from jaxadapt.solvers.sampling import Grid, Maxima, random_rows
 NOISE_ULPS = 256
 """Plain rounding moves a value by no more."""
 RUNNERS_UP = 8
+"""How many of the best rows a replay may try."""
 MOVES = 8
 """The kinds of move that `propose` makes."""
 
-Neighbours = Callable[[Floats, Floats], Maxima]
-"""From a population's rows and where each was a while ago, to proposals on a new first axis."""
-
-_PAIRS = 2**22
+_FEW_DIMENSIONS = 4
+"""Up to this many real coordinates a grid resolves features; beyond, gradients do more."""
+_GRID_PAIRS, _EXHAUSTIVE_PAIRS = 2**22, 2**24
+_GRID_WORK = 2**36
+"""What a grid may cost in few dimensions. In more it gets a sixteenth."""
+_FEWEST_PAIRS = 2**18
+"""A smaller grid is not worth its compilation."""
 _ENUMERATED = 2**18
-_EXHAUSTED = 2**24
-_MOST_WORK = 2**35
-_FEWEST = 64
-_SCATTER = 2**18
-_STARTS = 768
-_SURVIVORS = 64
-_CLIMB_STEPS = 16
-_STEP_EXPONENTS = (-2.5, -0.5), (-4.5, -2.0)
-_REPEATS = 4
-_MAX_ROUNDS = 400
-_PATIENCE = 12
+"""A finite outer or inner region up to this size is swept whole."""
+_NARROW_SIDE = 64
 _CHEAP_WORK = 2**10
+"""Each doubling of an objective's cost past this halves the samples, down to a floor."""
+_SCATTER, _STARTS, _POPULATION = 2**18, 768, 64
 _NUMBERS_IN_A_SCATTER = 2**21
-_RATE_DECAY = 1e-3
+_GAIN = 1e-6
+"""A record that rises by a smaller share has stalled."""
+_MAX_ROUNDS = 400
 _FINEST = 1e-9
 """The shortest move, as a share of the region's width."""
+
+Neighbours = Callable[[Floats, Floats], Maxima]
+"""From a population's rows and where each was a while ago, to proposals on a new first axis."""
 
 
 class Found(NamedTuple):
@@ -71,33 +74,43 @@ def sweep_and_search(
     top: int = 1,
     reference: Objective | None = None,
 ) -> Found:
-    found, swept = Maxima(np.zeros((0, objective.region.dim)), np.zeros(0)), 0
-    if counts := _grid_counts(objective):
-        stages, narrowest = objective.in_two_stages(), min(outer for outer, _ in counts)
-    for outer_count, inner_count in counts:
-        outer = Grid.spread(stages.outer, outer_count, 2 * seed)
-        inner = Grid.spread(stages.inner, inner_count, 2 * seed + 1)
+    """The highest rows found, best first; with `top`, distinct local maxima. A fault ends it.
+
+    `reference` is the objective in float64, if it is in another precision itself.
+    """
+    run, grids = _Search(objective, precision, seed, reference), _grid_counts(objective)
+    outer, inner = (region.count for region in objective.factors)
+    if not (finite := grids == [(outer, inner)]):
+        run.hop()
+    swept = 0
+    for counts in grids:
+        if not finite and run.over:
+            break
+        stages, narrowest = objective.in_two_stages(), min(count for count, _ in grids)
+        sides = [
+            Grid.spread(r, n, 2 * seed + i)
+            for i, (r, n) in enumerate(zip(objective.factors, counts, strict=True))
+        ]
         with time_limit(None) as clock:
-            peaks = best_pairs(stages, outer, inner, max(32, top), precision, tile_for=narrowest)
-        found, swept = found.joined(peaks), swept + outer.count * inner.count
-        exhaustive = outer.complete and inner.complete and not clock.cut_short
-        if exhaustive or clock.cut_short or peaks.values[0] == math.inf:
-            return Found(found.best(), exhaustive, f"a grid of {swept:,} pairs")
-    maxima = search(objective, precision, seed=seed, starts=found.rows, reference=reference)
-    return Found(maxima, False, f"a grid of {swept:,} pairs and a search")
+            peaks = best_pairs(
+                stages, sides[0], sides[1], max(32, top), precision, tile_for=narrowest
+            )
+        run.found = run.found.joined(peaks)
+        if finite:
+            return Found(peaks, not clock.cut_short, f"a grid of {math.prod(counts):,} pairs")
+        swept += 0 if clock.cut_short else sides[0].count * sides[1].count
+    run.scatter_and_refine()
+    source = f"a grid of {swept:,} pairs and a search" if swept else "a search"
+    return Found(run.found.best() if top == 1 else run.local_maxima(top), False, source)
 
 
-def _grid_counts(objective: Separable) -> list[tuple[int, int]]:
-    tasks, inputs = (region.count for region in objective.factors)
-    pairs = _PAIRS * (4 if objective.work <= 2**6 else 1)
-    if tasks and inputs and tasks * inputs <= _EXHAUSTED:
-        return [(tasks, inputs)]
-    if tasks and tasks <= _ENUMERATED:
-        detailed = min(4 * tasks, _MOST_WORK // objective.work_in_a_grid // tasks)
-        return [(tasks, min(max(pairs // tasks, detailed, _FEWEST), 2**20))]
-    if inputs and inputs <= _ENUMERATED:
-        return [(min(max(pairs // inputs, _FEWEST), 2**16), inputs)]
-    return [(math.isqrt(pairs), math.isqrt(pairs)), (_FEWEST, pairs // _FEWEST)]
+def search(objective: Objective, precision: Precision, *, seed: int, starts: Floats) -> Maxima:
+    """The same without grids, and with rows that are known to be promising."""
+    run = _Search(objective, precision, seed)
+    run.found = run.scored(starts)
+    run.hop()
+    run.scatter_and_refine()
+    return run.found.best()
 
 
 def replayed_best(objective: Objective, found: Maxima, top: int) -> Maxima:
@@ -111,47 +124,232 @@ def replayed_best(objective: Objective, found: Maxima, top: int) -> Maxima:
     return Maxima(objective.region.nearest(found.rows[: len(values)]), np.array(values)).best(top)
 
 
-def search(
-    objective: Objective,
-    precision: Precision,
-    *,
-    seed: int,
-    starts: Floats,
-    reference: Objective | None = None,
-) -> Maxima:
-    region = objective.region
-    thrift = 1 << min((objective.work // _CHEAP_WORK).bit_length(), 4)
-    survivors = max(_SURVIVORS // thrift, 16)
-    repeats = max(_REPEATS * _SURVIVORS // thrift // survivors, 1)
-    land = _Landscape(objective, precision, MOVES * repeats * survivors, 2 * survivors)
-    rng = np.random.default_rng(seed)
+def _grid_counts(objective: Separable) -> list[tuple[int, int]]:
+    """How many outer and inner points each grid has."""
+    outer, inner = (region.count for region in objective.factors)
+    if outer and inner and outer * inner <= _EXHAUSTIVE_PAIRS:
+        return [(outer, inner)]
+    budget = _GRID_WORK // (1 if _reals(objective.region) <= _FEW_DIMENSIONS else 16)
+    affordable = budget // objective.work_in_a_grid
+    pairs = _GRID_PAIRS * (4 if objective.work <= _CHEAP_WORK // 16 else 1)
+    if (pairs := min(pairs, power_of_two(affordable + 1) // 2)) < _FEWEST_PAIRS:
+        return []
+    if outer and outer <= _ENUMERATED:
+        # Many tasks tend to differ in fine detail, so they get as many inputs as is affordable.
+        detailed = min(4 * outer, affordable // 2 // outer)
+        return [(outer, min(max(pairs // outer, detailed, _NARROW_SIDE), 2**20))]
+    if inner and inner <= _ENUMERATED:
+        return [(min(max(pairs // inner, _NARROW_SIDE), 2**16), inner)]
+    # A square grid has few distinct inner points. The second one sees what is narrow in them.
+    return [(math.isqrt(pairs), math.isqrt(pairs)), (_NARROW_SIDE, pairs // _NARROW_SIDE)]
 
-    points = min(_SCATTER // thrift, max(_NUMBERS_IN_A_SCATTER // max(region.dim, 1), _STARTS))
-    grid = Grid.spread(region, points, seed)
-    given = land.scored(starts) if len(starts) else Maxima(starts, np.zeros(0))
-    found = land.scored(grid.all_rows())
-    leader = given.joined(found).best(survivors)
-    if grid.complete or leader.values[0] == np.inf or out_of_time():
-        return leader
-    scale = (reference or objective).replay(leader.rows[0]).scale
-    noise = NOISE_ULPS * float(np.finfo(precision.dtype).eps) * scale
 
-    # The foot of a narrow peak is lower than a broad hill, but steeper, so the steepest rows stay.
-    steep = _steepest(land, found, survivors // 4, rng)
-    found = given.joined(_promising(found, _STARTS // thrift, rng))
-    if abs(found.values).max() > noise and not out_of_time() and land.smooth:
-        found = _climbed(land, found, rng)
-    found = _distinct_best(found, region, survivors - len(steep.rows)).joined(steep)
+def _reals(region: Region) -> int:
+    return int(((region.lower < region.upper) & ~region.integer).sum())
 
-    def neighbours(rows: Floats, anchors: Floats) -> Maxima:
-        return land.scored(propose(region, rows, anchors, repeats, rng))
 
-    def restart(found: Maxima) -> Maxima:
-        climbable = abs(found.values).max() > noise and land.smooth
-        return _hopped(land, found, rng) if climbable else found
+class _Search:
+    """The stages of one search. `found` holds the best rows so far.
 
-    patience = _PATIENCE + min(region.dim, 32)
-    return evolve(found, neighbours, patience=patience, noise=noise, restart=restart)
+    Rows go to the devices in batches of fixed sizes, so each function compiles once. When time runs
+    out, the rows that were not reached get minus infinity.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        precision: Precision,
+        seed: int,
+        reference: Objective | None = None,
+    ) -> None:
+        self.objective, self.reference = objective, reference or objective
+        self.precision, self.region, self.seed = precision, objective.region, seed
+        self.rng = np.random.default_rng(seed)
+        self.cost = 1 << (objective.work // _CHEAP_WORK).bit_length()
+        self.size = max(_POPULATION // self.cost, 16)
+        self.repeats = max(4 * _POPULATION // self.cost // self.size, 1)
+        self.found = Maxima(np.zeros((0, self.region.dim)), np.zeros(0))
+        self.noise = 0.0
+        """Values up to this are rounding, which has no gradient worth compiling."""
+
+    @property
+    def over(self) -> bool:
+        return bool(len(self.found.rows)) and (self.found.values.max() == np.inf or out_of_time())
+
+    def hop(self) -> None:
+        """Basin hopping: climb from points between the best maxima and random rows.
+
+        The maxima of a model tend to lie at corners, where a gradient leads nowhere. A point drawn
+        inwards keeps part of what made its corner high, and lets the climb choose the rest anew.
+        """
+        region, rng, count = self.region, self.rng, 2 * self.size
+        found = self.scored(random_rows(region, rng, MOVES * self.repeats * self.size))
+        self._keep(found)
+        if self.over or (reals := _reals(region)) <= _FEW_DIMENSIONS or not self._climbable(found):
+            return
+        starts, rates = found.best(count).rows, np.full(count, 0.3)
+        found, records = found.best(1), deque[float](maxlen=min(reals, 48))
+        for _ in progress(range(_MAX_ROUNDS), "basin hopping"):
+            found = _distinct_best(
+                found.joined(self._climb(starts, rates, 10, 0.2)).best(), region, count
+            )
+            if _stalled(records, found.values[0], 100 * _GAIN, self.noise) or out_of_time():
+                break
+            leaders = found.rows[(rng.random(count) ** 2 * len(found.rows)).astype(int)]
+            fresh = random_rows(region, rng, count)
+            starts = region.nearest(leaders + rng.uniform(0.3, 0.9, (count, 1)) * (fresh - leaders))
+            rates = rng.uniform(0.2, 0.4, count)
+            starts[:2], rates[:2] = found.rows[0], 10 ** rng.uniform([-3.5, -2], [-2, -1])  # polish
+        self.found = self.found.joined(found)
+
+    def scatter_and_refine(self) -> None:
+        """Climb from the best of many rows, then evolve a population until the record stands."""
+        if self.over:
+            return
+        region, rng = self.region, self.rng
+        fitting = max(_NUMBERS_IN_A_SCATTER // max(region.dim, 1), _STARTS)
+        grid = Grid.spread(region, min(_SCATTER // min(self.cost, 64), fitting), self.seed)
+        scatter = self.scored(grid.all_rows())
+        self._keep(scatter)
+        if grid.complete or self.over:
+            return
+        # The foot of a narrow peak is lower than a broad hill, but steeper, so steep rows stay.
+        steep = self._steepest(scatter, self.size // 4)
+        found = self.found.joined(_promising(scatter, _STARTS // min(self.cost, 16), rng))
+        if self._climbable(found):
+            found = self._climbed(found)
+        found = _distinct_best(found, region, self.size - len(steep.rows)).joined(steep)
+
+        def neighbours(rows: Floats, anchors: Floats) -> Maxima:
+            return self.scored(propose(region, rows, anchors, self.repeats, rng))
+
+        patience = 12 + min(region.dim, 32)
+        found = evolve(found, neighbours, patience=patience, noise=self.noise, restart=self._leapt)
+        self.found = found.joined(self.found)
+
+    def local_maxima(self, count: int) -> Maxima:
+        """Up to `count` rows, best first, each on a peak of its own."""
+        region, best = self.region, self.found.best(1)
+        found = self.found
+        if not self.over:
+            sample = self.scored(random_rows(region, self.rng, 64 * count + 1024))
+            found = found.joined(_promising(sample, 6 * count + 96, self.rng))
+            found = self._polished(_distinct_best(found, region, 8 * count + 128))
+        found = best.joined(found.at(found.values > self.objective.least + self.noise)).best()
+        peaks = found.at(slice(1))
+        # The hill-valley test: two rows are on different peaks if the line between them dips.
+        shares = np.geomspace(2**-7, 0.5, 5)
+        shares = np.append(shares, 1 - shares[:-1])[:, None, None]
+        while len(peaks.rows) < count and len(found.rows) > 1 and not self.over:
+            peak, found = found.rows[0], found.at(slice(1, None))
+            between = self.scored(region.nearest(peak + shares * (found.rows - peak))).values
+            dips = between.min(axis=0) < found.values - 100 * _GAIN * abs(found.values) - self.noise
+            found = found.at(dips | (found.rows != peak)[:, region.integer].any(axis=1))
+            if not self.over:
+                peaks = peaks.joined(found.at(slice(1)))
+        return peaks
+
+    def scored(self, rows: Floats) -> Maxima:
+        """Rows with any leading axes, and their values."""
+        flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+        batches = zip(tiles(flat, MOVES * self.repeats * self.size))
+        done, values = np.concatenate(self._mapped(_values, batches)), np.full(len(flat), -np.inf)
+        values[: len(done)] = done[: len(flat)]
+        return Maxima(rows, values.reshape(rows.shape[:-1]))
+
+    def _keep(self, sample: Maxima) -> None:
+        self.found = self.found.joined(sample.best(RUNNERS_UP))
+        if (best := self.found.best(1)).values[0] < np.inf:
+            scale = self.reference.replay(best.rows[0]).scale
+            self.noise = NOISE_ULPS * float(np.finfo(self.precision.dtype).eps) * scale
+
+    def _climbable(self, found: Maxima) -> bool:
+        sizes = abs(found.values[np.isfinite(found.values)])
+        return sizes.max(initial=0) > self.noise and not out_of_time() and self._has_gradient
+
+    @cached_property
+    def _has_gradient(self) -> bool:
+        if not _reals(self.region):
+            return False
+        try:
+            self._climb(self.region.lower[None], np.zeros(1), 0, 1)
+        except (ValueError, NotImplementedError):  # a while loop or a callback has no reverse mode
+            return False
+        return True
+
+    def _climb(self, rows: Floats, rates: Floats, steps: int, decay: float) -> Maxima:
+        """The best row that Adam visits from each start, as its rate falls by `decay`."""
+        size = self.size * (2 if self.cost < 16 else 1)
+        batches = zip(tiles(rows, size), tiles(rates, size), strict=True)
+        calls = ((*batch, np.int32(steps), np.float64(decay)) for batch in batches)
+        parts = zip(*self._mapped(_projected_adam, calls), strict=True)
+        ends, heights = (np.concatenate(part)[: len(rows)] for part in parts)
+        best, values = rows.copy(), np.full(len(rows), -np.inf)
+        best[: len(ends)], values[: len(ends)] = ends, heights
+        return Maxima(self.region.nearest(best), values)
+
+    def _climbed(self, found: Maxima, longest: float = -0.5) -> Maxima:
+        """Peaks come in all widths, so each row climbs with long steps and then short ones."""
+        for exponents in (-2.5, longest), (-4.5, -2.0):
+            rates = 10 ** self.rng.uniform(*exponents, len(found.rows))
+            rows, values = self._climb(found.rows, rates, 16, 1e-3)
+            better = (values > found.values)[:, None]
+            found = Maxima(np.where(better, rows, found.rows), np.maximum(values, found.values))
+        return found
+
+    def _polished(self, found: Maxima) -> Maxima:
+        """Each row moved up its own peak, by steps too short to leave it, until few still gain."""
+        region, rng, rising = self.region, self.rng, np.arange(len(found.rows))
+        found = found.at(rising)
+        for _ in range(_MAX_ROUNDS // 16):
+            before = found.at(rising)
+            after = self._climbed(before, longest=-1.2) if self._climbable(before) else before
+            lengths = 10 ** rng.uniform(-6, -1.5, (2 * MOVES, len(rising), 1))
+            steps = lengths * rng.uniform(-1, 1, (2 * MOVES, *after.rows.shape))
+            steps[0] = 0
+            steps *= (region.upper - region.lower) * ~region.integer
+            rows, values = self.scored(region.nearest(after.rows + steps))
+            if out_of_time():
+                break
+            pick = values.argmax(axis=0), np.arange(len(rising))
+            found.rows[rising], found.values[rising] = rows[pick], values[pick]
+            rising = rising[values[pick] > before.values + _GAIN * abs(before.values) + self.noise]
+            if not len(rising):
+                break
+        return found
+
+    def _steepest(self, found: Maxima, count: int) -> Maxima:
+        region, shift = self.region, 1e-7 if self.precision.dtype == np.float64 else 1e-4
+        step = shift * (region.upper - region.lower) * self.rng.uniform(-1, 1, region.dim)
+        shifted = self.scored(region.nearest(found.rows + step * ~region.integer))
+        with np.errstate(invalid="ignore"):
+            return found.at(np.argpartition(-abs(shifted.values - found.values), count)[:count])
+
+    def _leapt(self, found: Maxima) -> Maxima:
+        """Climb from each row, and from a long step off one of the best that may replace it.
+
+        A jump to another basin rarely lands on its peak, so it is judged only after a climb.
+        """
+        if not self._climbable(found):
+            return found
+        region, rng, rows, count = self.region, self.rng, found.rows, len(found.rows)
+        leaders = rows[(rng.random(count) ** 3 * count).astype(int)]
+        # Peaks often repeat, so the step between two of them leads to a third.
+        repeated = rows[rng.integers(count, size=count)] - rows[rng.integers(count, size=count)]
+        lengths = 10 ** rng.uniform(-1.6, -0.6, (count, 1)) * (region.upper - region.lower)
+        steps = np.where(
+            rng.random((count, 1)) < 0.3, repeated, lengths * rng.normal(size=rows.shape)
+        )
+        leaps = Maxima(region.nearest(leaders + steps), np.full(count, -np.inf))
+        both, half = self._climbed(found.joined(leaps)), count // 2
+        # The lower half keeps its own rows, which may be on the way up a narrow peak.
+        best = _distinct_best(both.at(np.r_[:half, count : 2 * count]), region, half)
+        return best.joined(both.at(np.arange(half, count)))
+
+    def _mapped(self, function: Callable[..., Any], calls: Iterable[Any]) -> list[Any]:
+        """The results of the first call, and of as many more as time allows."""
+        timely = takewhile(lambda call: not (call[0] and out_of_time()), enumerate(calls))
+        return list(map_calls(function, self.objective, (c for _, c in timely), self.precision))
 
 
 def evolve(
@@ -160,7 +358,7 @@ def evolve(
     *,
     patience: int,
     noise: float = 0.0,
-    gain: float = 1e-6,
+    gain: float = _GAIN,
     enough: float = math.inf,
     restart: Callable[[Maxima], Maxima] | None = None,
     restart_every: int = 5,
@@ -174,9 +372,7 @@ def evolve(
     anchors, members = rows, np.arange(len(rows))
     records: deque[float] = deque(maxlen=patience)
     for round_number in progress(range(1, _MAX_ROUNDS + 1), "search"):
-        records.append(values[0])
-        stalled = values[0] <= records[0] + gain * abs(values[0]) + noise
-        if (stalled and len(records) == patience) or values[0] >= enough or out_of_time():
+        if _stalled(records, values[0], gain, noise) or values[0] >= enough or out_of_time():
             break
         proposals, scores = neighbours(rows, anchors)
         pick = scores.argmax(axis=0)
@@ -189,6 +385,13 @@ def evolve(
         order = np.argsort(-values, kind="stable")
         rows, values, anchors = rows[order], values[order], anchors[order]
     return Maxima(rows, values)
+
+
+def _stalled(records: deque[float], best: float, gain: float, noise: float) -> bool:
+    """Enter a round's best value. A fault ends the search too."""
+    records.append(best)
+    full = len(records) == records.maxlen
+    return best == np.inf or (full and best <= records[0] + gain * abs(best) + noise)
 
 
 def propose(
@@ -236,99 +439,6 @@ def propose(
     return region.nearest(np.concatenate(proposals))
 
 
-def leaps_from(region: Region, rows: Floats, rng: np.random.Generator) -> Floats:
-    """As many points as `rows`, each a long step from one of the best few."""
-    count, width = len(rows), region.upper - region.lower
-    leaders = rows[(rng.random(count) ** 3 * count).astype(int)]
-    # Peaks often repeat, so the step between two of them leads to a third.
-    repeated = rows[rng.integers(count, size=count)] - rows[rng.integers(count, size=count)]
-    fresh = 10 ** rng.uniform(-1.6, -0.6, (count, 1)) * width * rng.normal(size=rows.shape)
-    return region.nearest(leaders + np.where(rng.random((count, 1)) < 0.3, repeated, fresh))
-
-
-@dataclass(frozen=True, eq=False)
-class _Landscape:
-    """Rows go to the devices in batches of fixed sizes, so each function compiles once."""
-
-    objective: Objective
-    precision: Precision
-    value_batch: int
-    climb_batch: int
-
-    @cached_property
-    def region(self) -> Region:
-        return self.objective.region
-
-    def scored(self, rows: Floats) -> Maxima:
-        """Rows with any leading axes. Those that time does not allow for get minus infinity."""
-        flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
-        values = np.full(len(flat), -np.inf)
-        done = np.concatenate(self._mapped(_values, zip(tiles(flat, self.value_batch))))
-        values[: len(done)] = done[: len(flat)]
-        return Maxima(rows, values.reshape(rows.shape[:-1]))
-
-    @cached_property
-    def smooth(self) -> bool:
-        """Whether there is a gradient to climb."""
-        region = self.region
-        if not (region.lower < region.upper)[~region.integer].any():
-            return False
-        try:
-            self.climb(region.lower[None], np.zeros(1), steps=0)
-        except (ValueError, NotImplementedError):  # a while loop or a callback has no reverse mode
-            return False
-        return True
-
-    def climb(self, rows: Floats, rates: Floats, steps: int) -> Maxima:
-        """The best row that Adam visits from each start. `rates` are shares of the width."""
-        batches = zip(tiles(rows, self.climb_batch), tiles(rates, self.climb_batch), strict=True)
-        parts = self._mapped(_climb, ((*batch, np.int32(steps)) for batch in batches))
-        ends, heights = (np.concatenate(part)[: len(rows)] for part in zip(*parts, strict=True))
-        best, values = rows.copy(), np.full(len(rows), -np.inf)
-        best[: len(ends)], values[: len(ends)] = ends, heights
-        return Maxima(self.region.nearest(best), values)
-
-    def _mapped(self, function: Callable[..., Any], calls: Any) -> list[Any]:
-        """The results of the first call, and of as many more as time allows."""
-        timely = takewhile(lambda call: not (call[0] and out_of_time()), enumerate(calls))
-        return list(map_calls(function, self.objective, (c for _, c in timely), self.precision))
-
-
-def _values(objective: Objective, rows: Array) -> Array:
-    return jax.vmap(objective)(rows)
-
-
-def _climb(objective: Objective, rows: Array, rates: Array, steps: Array) -> tuple[Array, Array]:
-    region = objective.region
-    width = widths(region)
-    adam = optax.scale_by_adam(b1=0.7, b2=0.9)
-
-    def step(index: Any, state: Any) -> Any:
-        rows, moments, best, record = state
-        values, slopes = jax.vmap(jax.value_and_grad(objective))(rows)
-        better = values > record
-        best, record = jnp.where(better[:, None], rows, best), jnp.where(better, values, record)
-        # Only the direction counts, so an error of 1e-12 climbs as one of 1 does.
-        slopes = jnp.where(jnp.isfinite(slopes), slopes, 0) * width
-        slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), np.finfo(rows.dtype).tiny)
-        direction, moments = adam.update(slopes, moments)
-        rate = rates[:, None] * _RATE_DECAY ** (index.astype(rows.dtype) / steps)
-        rows = jnp.clip(rows + rate * width * direction, region.lower, region.upper)
-        return rows, moments, best, record
-
-    start = rows, adam.init(rows), rows, jnp.full(len(rows), -jnp.inf)
-    _, _, best, record = jax.lax.fori_loop(jnp.int32(0), steps, step, start)
-    return best, record
-
-
-def _steepest(land: _Landscape, found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
-    region, shift = land.region, 1e-7 if land.precision.dtype == np.float64 else 1e-4
-    step = shift * (region.upper - region.lower) * rng.uniform(-1, 1, region.dim) * ~region.integer
-    shifted = land.scored(np.clip(found.rows + step, region.lower, region.upper)).values
-    with np.errstate(invalid="ignore"):
-        return found.at(np.argpartition(-abs(shifted - found.values), count)[:count])
-
-
 def _promising(found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     """The highest rows of a scatter, the highest of each of its slabs, and some at random."""
     share, values = count // 3, found.values
@@ -336,16 +446,6 @@ def _promising(found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     leaders = values[: share * slab].reshape(share, slab).argmax(axis=1) + slab * np.arange(share)
     highest = np.argpartition(-values, share)[:share]
     return found.at(np.unique([highest, leaders, rng.integers(len(values), size=share)]))
-
-
-def _climbed(land: _Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
-    """Peaks come in all widths, so each row climbs with long steps and again with short ones."""
-    for shortest, longest in _STEP_EXPONENTS:
-        rates = 10 ** rng.uniform(shortest, longest, len(found.rows))
-        rows, values = land.climb(found.rows, rates, _CLIMB_STEPS)
-        better = (values > found.values)[:, None]
-        found = Maxima(np.where(better, rows, found.rows), np.maximum(values, found.values))
-    return found
 
 
 def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
@@ -360,15 +460,31 @@ def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
     return Maxima(rows[chosen], values[chosen])
 
 
-def _hopped(land: _Landscape, found: Maxima, rng: np.random.Generator) -> Maxima:
-    """Climb from each row, and from a point near the best ones that may replace it.
+def _values(objective: Objective, rows: Array) -> Array:
+    return jax.vmap(objective)(rows)
 
-    A jump to another basin rarely lands on its peak, so it is judged only after a climb.
-    """
-    count, leaps = len(found.rows), leaps_from(land.region, found.rows, rng)
-    both = _climbed(land, found.joined(Maxima(leaps, np.full(len(leaps), -np.inf))), rng)
-    # The lower half keeps its own rows, which may be on the way up a narrow peak.
-    leaders = _distinct_best(
-        both.at(np.r_[: count // 2, count : 2 * count]), land.region, count // 2
-    )
-    return leaders.joined(both.at(np.arange(count // 2, count)))
+
+def _projected_adam(
+    objective: Objective, rows: Array, rates: Array, steps: Array, decay: Array
+) -> tuple[Array, Array]:
+    """`rates` are the first steps, as shares of the region's width."""
+    region = objective.region
+    width = widths(region)
+    adam = optax.scale_by_adam(b1=0.7, b2=0.9)
+
+    def step(index: Array, state: Any) -> Any:
+        rows, moments, best, record = state
+        values, slopes = jax.vmap(jax.value_and_grad(objective))(rows)
+        better = values > record
+        best, record = jnp.where(better[:, None], rows, best), jnp.where(better, values, record)
+        # Only the direction counts, so an error of 1e-12 climbs as one of 1 does.
+        slopes = jnp.where(jnp.isfinite(slopes), slopes, 0) * width
+        slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), np.finfo(rows.dtype).tiny)
+        direction, moments = adam.update(slopes, moments)
+        rate = rates[:, None] * decay ** (index.astype(rows.dtype) / steps)
+        rows = jnp.clip(rows + rate * width * direction, region.lower, region.upper)
+        return rows, moments, best, record
+
+    start = rows, adam.init(rows), rows, jnp.full(len(rows), -jnp.inf)
+    _, _, best, record = jax.lax.fori_loop(jnp.int32(0), steps, step, start)
+    return best, record
