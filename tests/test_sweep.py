@@ -124,7 +124,7 @@ def test_a_changed_weight_is_never_stale_and_does_not_recompile(wrap, compilatio
     weights[0] = 5
     compilations.clear()
     assert ja.sweep(family, SILENT, inputs=16, seed=1).lower == 14
-    assert wrap is jax.jit or not compilations  # a jitted function keeps its constants inside
+    assert not compilations
 
 
 def test_a_network_changed_in_place_is_never_stale(compilations):

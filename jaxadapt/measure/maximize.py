@@ -28,7 +28,7 @@ from jaxadapt.runtime.clock import time_limit
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import Traced, run, trace
-from jaxadapt.solvers.objective import Footprint, MeasurementError, Outcome, Replay, Separable
+from jaxadapt.solvers.objective import Execution, Footprint, MeasurementError, Outcome, Separable
 from jaxadapt.solvers.prover import branch_and_bound
 from jaxadapt.solvers.search import replayed_best, sweep_and_search
 
@@ -130,13 +130,13 @@ class _Function(Separable):
     def evaluate(self, point: PyTree, error: float) -> Outcome:
         return Outcome(self.traced(point), jnp.zeros(0), jnp.zeros(0))
 
-    def replay(self, row: Floats) -> Replay:
+    def replay(self, row: Floats) -> Execution:
         point = self.whole.point(self.whole.nearest(row))
         with Precision.host().active():
             value = float(run(self.traced, point))
         if not math.isfinite(value):
             raise MeasurementError(f"the value at {plain(point)} is {value}")
-        return Replay(value, abs(value), f"the point {brief(point)} the value is {value:.6g}")
+        return Execution(value, abs(value), f"the point {brief(point)} the value is {value:.6g}")
 
     def in_two_stages(self) -> "_Function":
         return self

@@ -21,10 +21,10 @@ from jaxadapt.runtime.arguments import Floats, PyTree
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.tracing import Traced, run, trace
 from jaxadapt.solvers.objective import (
+    Execution,
     Footprint,
     MeasurementError,
     Outcome,
-    Replay,
     Separable,
 )
 
@@ -86,10 +86,10 @@ class Problem(Separable):
         kernels = (kernel_for(function, self.domain.dim) for function in functions)
         return Kernels(self.dialogue, self.tasks, self.domain, *kernels)
 
-    def replay(self, row: Floats) -> Replay:
+    def replay(self, row: Floats) -> Execution:
         witness = self.witness(row)
         scale = max(abs(witness.prediction), abs(witness.target))
-        return Replay(witness.error, scale, str(witness))
+        return Execution(witness.error, scale, str(witness))
 
     def witness(self, row: Floats) -> Witness:
         """Run one row just as a user would by hand. This must be a float64 snapshot."""

@@ -18,8 +18,8 @@ from jaxadapt.regimes.answers import (
     rounding_of,
     tabulate,
 )
-from jaxadapt.regimes.pair_search import Outcome, climb
-from jaxadapt.runtime.arguments import Floats, Indices, whole_number
+from jaxadapt.regimes.pair_search import Trial, climb
+from jaxadapt.runtime.arguments import Floats, Indices, PyTree, whole_number
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
@@ -37,14 +37,23 @@ class TwoTasks(Bracket):
 
     The lower end is half the gap between two `tasks` at `x`: a predictor that cannot tell them
     apart misses one of them by that much.
+
+    Attributes:
+        tasks: The two tasks.
+        x: The input.
+        values: Their values there.
+        mismatch: The largest difference between their contexts in float64, in an answer or a query.
+        strength: How far the lower end can be trusted; `evidence` says why.
+
+    >>> import jaxadapt as ja
+    >>> ja.indistinguishable(ja.gallery.spikes(4), ja.InContext([0.125], print)).values
+    (1.0, 0.0)
     """
 
-    tasks: tuple[Any, Any]
-    x: Any
+    tasks: tuple[PyTree, PyTree]
+    x: Floats
     values: tuple[float, float]
-    """The two tasks' values at `x`."""
     mismatch: float
-    """The largest difference between their contexts in float64, in an answer or a query."""
 
     @property
     def strength(self) -> Strength:
@@ -247,6 +256,19 @@ def indistinguishable(family: Family, learner: Learner, *, seed: int = 0) -> Two
     family's `adversary` is asked first. Otherwise tasks are grouped by context, all of them if they
     are few enough, and a search widens the best pairs. If none is found, `lower` is 0.
 
+    Args:
+        family: The tasks.
+        learner: Only its queries matter, fixed or adaptive.
+        seed: Seeds the sample and the search.
+
+    Returns:
+        `TwoTasks`. Its `strength` is "estimated" unless the contexts are shown to be equal in real
+        arithmetic. Its `upper` is finite only if every task was compared at every input.
+
+    Raises:
+        MeasurementError: A value is not finite, or a query leaves the domain.
+        ValueError: The family's `adversary` gives a pair that does not replay.
+
     >>> import jaxadapt as ja
     >>> steps = ja.Family(lambda t, x: 1.0 * (x >= t), ja.Integers(4), ja.Integers(4))
     >>> pair = indistinguishable(steps, ja.InContext([0, 1], lambda context, x: 0.0))
@@ -280,11 +302,9 @@ def searched(problem: Problem, seed: int, *, hints: Floats | None = None) -> Two
     return replace(pair, upper_bound=upper)
 
 
-def strongest(problem: Problem, found: Outcome) -> TwoTasks:
+def strongest(problem: Problem, found: Trial) -> TwoTasks:
     """The first of a search's trials that survives a replay."""
-    for trial, gap, scale, flat in zip(
-        found.trial, found.gap, found.scale, found.flat, strict=True
-    ):
+    for trial, gap, scale, flat in zip(found.row, found.gap, found.scale, found.flat, strict=True):
         replay = Replay.of(problem, trial, scale, _SLACK)
         noise = _SLACK * replay.rounding
         if gap <= noise * (replay.pair.mismatch > 0 or not flat):

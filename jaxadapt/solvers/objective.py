@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
         return (self.excess <= 0).all() & jnp.isfinite(self.checked).all()
 
 
-class Replay(NamedTuple):
+class Execution(NamedTuple):
     """One point, run in float64 on the host as a user would run it."""
 
     value: float
@@ -95,7 +95,7 @@ class Objective(ABC):
         """Its outcome, in JAX. The conditions allow for this relative rounding error."""
 
     @abstractmethod
-    def replay(self, row: Floats) -> Replay:
+    def replay(self, row: Floats) -> Execution:
         """Raises `MeasurementError`, with the cause, if the point is a fault."""
 
     def __call__(self, row: Array) -> Array:

@@ -187,19 +187,20 @@ class _Search:
         self._keep(found)
         if self.over or (reals := _reals(region)) <= _FEW_DIMENSIONS or not self._climbable(found):
             return
-        starts, rates = found.best(count).rows, np.full(count, 0.3)
-        found, records = found.best(1), deque[float](maxlen=min(reals, 48))
+        found = self._climb(found.best(count).rows, np.full(count, 0.3), 10, 0.2).best()
+        records = deque[float](maxlen=min(reals, 32))
         for _ in progress(range(_MAX_ROUNDS), "basin hopping"):
-            found = _distinct_best(
-                found.joined(self._climb(starts, rates, 10, 0.2)).best(), region, count
-            )
             if _stalled(records, found.values[0], 100 * _GAIN, self.noise) or out_of_time():
                 break
             leaders = found.rows[(rng.random(count) ** 2 * len(found.rows)).astype(int)]
             fresh = random_rows(region, rng, count)
-            starts = region.nearest(leaders + rng.uniform(0.3, 0.9, (count, 1)) * (fresh - leaders))
-            rates = rng.uniform(0.2, 0.4, count)
+            starts = region.nearest(leaders + rng.uniform(0.4, 1, (count, 1)) * (fresh - leaders))
+            rates = rng.uniform(0.15, 0.35, count)
             starts[:2], rates[:2] = found.rows[0], 10 ** rng.uniform([-3.5, -2], [-2, -1])  # polish
+            # One row for each orthant, or the variants of one maximum would crowd out the others.
+            found = found.joined(self._climb(starts, rates, 16, 0.25))
+            found = _distinct_best(found, region, 3 * count, cells=2)
+        found = found.best(count)
         self.found = self.found.joined(found)
 
     def scatter_and_refine(self) -> None:
@@ -448,13 +449,13 @@ def _promising(found: Maxima, count: int, rng: np.random.Generator) -> Maxima:
     return found.at(np.unique([highest, leaders, rng.integers(len(values), size=share)]))
 
 
-def _distinct_best(found: Maxima, region: Region, count: int) -> Maxima:
-    """The best rows, with those of one neighbourhood, and of one plateau, counted once."""
+def _distinct_best(found: Maxima, region: Region, count: int, cells: int = 16) -> Maxima:
+    """The best rows, with those in one of `cells` along each axis, or on one plateau, as one."""
     rows, values = found.best()
     width = np.where(region.upper > region.lower, region.upper - region.lower, 1)
-    cells = np.floor((rows - region.lower) / width * 16)
+    places = np.minimum((rows - region.lower) / width * cells, cells - 1).astype(np.uint8)
     repeated = np.ones(len(rows), bool)
-    repeated[np.unique(cells, axis=0, return_index=True)[1]] = False
+    repeated[np.unique(places, axis=0, return_index=True)[1]] = False
     repeated[1:] |= values[1:] == values[:-1]
     chosen = np.sort(np.argsort(repeated, kind="stable")[:count])
     return Maxima(rows[chosen], values[chosen])

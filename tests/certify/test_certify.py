@@ -171,6 +171,22 @@ def test_bracket_is_valid_whenever_time_runs_out(monkeypatch, ticks):
     assert "raise seconds" in str(result)
 
 
+@pytest.mark.parametrize("threshold", [-1, 0.5, 0.99, 1.001, 3])
+def test_a_threshold_is_decided_with_less_work(threshold):
+    family = single(lambda x: jnp.sin(9 * x).prod(), cube(3))
+    quick, full = (ja.certify(family, SILENT, tol=1e-9, threshold=t) for t in (threshold, None))
+    assert quick.stopped == "threshold"
+    assert quick.lower <= 1 <= quick.upper
+    assert quick.lower > threshold if threshold < 1 else quick.upper < threshold
+    assert quick.boxes < full.boxes
+
+
+def test_a_threshold_at_the_true_value_ends_by_tolerance():
+    result = ja.certify(single(lambda x: x * (1 - x)), SILENT, threshold=0.25)
+    assert result.stopped == "tolerance"
+    assert result.lower <= 0.25 <= result.upper
+
+
 def test_stops_when_open_boxes_outgrow_their_memory(monkeypatch):
     monkeypatch.setattr(branch_and_bound, "MOST_BYTES", 10_000)
     result = ja.certify(single(ripples, cube(4, -1)), SILENT, tol=1e-13)
@@ -252,6 +268,7 @@ def test_programs_past_the_limits_are_refused():
         ("seconds", -1),
         ("seconds", None),
         ("seed", 0.5),
+        ("threshold", math.nan),
     ],
 )
 def test_bad_arguments_are_named(name, value):

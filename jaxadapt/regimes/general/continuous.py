@@ -345,9 +345,7 @@ class Estimator:
             else:
                 starts = np.concatenate([around, around, problem.domain.lower])[None]
             enough = 2 * record * (1 - _TIE)
-            found = climb(
-                problem, starts, self.seed, around=around, enough=enough, deadline=deadline
-            )
+            found = climb(problem, starts, self.seed, around=around, enough=enough)
             if found.gap[0] < enough and time.monotonic() <= deadline:
                 best, record = design, strongest(problem, found).lower
         return best, record if time.monotonic() <= deadline or not record else None

@@ -183,7 +183,15 @@ Rule = Callable[..., Any]
 
 
 class NoRuleError(TypeError):
-    """The family or the learner uses something that `certify` cannot bound."""
+    """The family or the learner uses something that `certify` cannot bound.
+
+    The message names the operation. The manual's page on certifying lists those that are covered.
+
+    >>> import jaxadapt as ja
+    >>> ja.maximize(jax.lax.lgamma, ja.Box(1, 2), prove=True)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    jaxadapt.solvers.prover.rules.NoRuleError: certify has no rule for `lgamma`. ...
+    """
 
     def __init__(self, what: str) -> None:
         super().__init__(
