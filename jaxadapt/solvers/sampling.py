@@ -28,7 +28,10 @@ class Maxima(NamedTuple):
 
     def best(self, count: int | None = None) -> "Maxima":
         """The highest, in order."""
-        return self.at(np.argsort(-self.values, kind="stable")[:count])
+        kept = np.arange(len(self.values))
+        if count and count < len(kept):  # sorting only these is much faster
+            kept = kept[self.values >= np.partition(self.values, -count)[-count]]
+        return self.at(kept[np.argsort(-self.values[kept], kind="stable")[:count]])
 
     def at(self, positions: Any) -> "Maxima":
         return Maxima(self.rows[positions], self.values[positions])

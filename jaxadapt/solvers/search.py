@@ -51,6 +51,8 @@ _SCATTER, _STARTS, _POPULATION = 2**18, 768, 64
 _NUMBERS_IN_A_SCATTER = 2**21
 _GAIN = 1e-6
 """A record that rises by a smaller share has stalled."""
+_NEW_PEAK = 1e-3
+"""A rise by a smaller share is the same peak, which the last stage refines."""
 _MAX_ROUNDS = 400
 _FINEST = 1e-9
 """The shortest move, as a share of the region's width."""
@@ -129,8 +131,8 @@ def _grid_counts(objective: Separable) -> list[tuple[int, int]]:
     outer, inner = (region.count for region in objective.factors)
     if outer and inner and outer * inner <= _EXHAUSTIVE_PAIRS:
         return [(outer, inner)]
-    budget = _GRID_WORK // (1 if _reals(objective.region) <= _FEW_DIMENSIONS else 16)
-    affordable = budget // objective.work_in_a_grid
+    few = _reals(objective.region) <= _FEW_DIMENSIONS
+    affordable = _GRID_WORK // (1 if few else 16) // objective.work_in_a_grid
     pairs = _GRID_PAIRS * (4 if objective.work <= _CHEAP_WORK // 16 else 1)
     if (pairs := min(pairs, power_of_two(affordable + 1) // 2)) < _FEWEST_PAIRS:
         return []
@@ -140,8 +142,9 @@ def _grid_counts(objective: Separable) -> list[tuple[int, int]]:
         return [(outer, min(max(pairs // outer, detailed, _NARROW_SIDE), 2**20))]
     if inner and inner <= _ENUMERATED:
         return [(min(max(pairs // inner, _NARROW_SIDE), 2**16), inner)]
-    # A square grid has few distinct inner points. The second one sees what is narrow in them.
-    return [(math.isqrt(pairs), math.isqrt(pairs)), (_NARROW_SIDE, pairs // _NARROW_SIDE)]
+    # A square grid suits few dimensions. One with many inner points sees what is narrow in them.
+    narrow = _NARROW_SIDE, pairs // _NARROW_SIDE
+    return [(math.isqrt(pairs), math.isqrt(pairs)), narrow] if few else [narrow]
 
 
 def _reals(region: Region) -> int:
@@ -169,6 +172,7 @@ class _Search:
         self.size = max(_POPULATION // self.cost, 16)
         self.repeats = max(4 * _POPULATION // self.cost // self.size, 1)
         self.found = Maxima(np.zeros((0, self.region.dim)), np.zeros(0))
+        self.hopped = False
         self.noise = 0.0
         """Values up to this are rounding, which has no gradient worth compiling."""
 
@@ -188,9 +192,9 @@ class _Search:
         if self.over or (reals := _reals(region)) <= _FEW_DIMENSIONS or not self._climbable(found):
             return
         found = self._climb(found.best(count).rows, np.full(count, 0.3), 10, 0.2).best()
-        records = deque[float](maxlen=min(reals, 32))
+        records = deque[float](maxlen=min(reals, 24))
         for _ in progress(range(_MAX_ROUNDS), "basin hopping"):
-            if _stalled(records, found.values[0], 100 * _GAIN, self.noise) or out_of_time():
+            if _stalled(records, found.values[0], _NEW_PEAK, self.noise) or out_of_time():
                 break
             leaders = found.rows[(rng.random(count) ** 2 * len(found.rows)).astype(int)]
             fresh = random_rows(region, rng, count)
@@ -200,8 +204,7 @@ class _Search:
             # One row for each orthant, or the variants of one maximum would crowd out the others.
             found = found.joined(self._climb(starts, rates, 16, 0.25))
             found = _distinct_best(found, region, 3 * count, cells=2)
-        found = found.best(count)
-        self.found = self.found.joined(found)
+        self.found, self.hopped = self.found.joined(found.best(count)), True
 
     def scatter_and_refine(self) -> None:
         """Climb from the best of many rows, then evolve a population until the record stands."""
@@ -224,7 +227,7 @@ class _Search:
         def neighbours(rows: Floats, anchors: Floats) -> Maxima:
             return self.scored(propose(region, rows, anchors, self.repeats, rng))
 
-        patience = 12 + min(region.dim, 32)
+        patience = 12 + min(region.dim, 8 if self.hopped else 32)
         found = evolve(found, neighbours, patience=patience, noise=self.noise, restart=self._leapt)
         self.found = found.joined(self.found)
 
@@ -244,7 +247,9 @@ class _Search:
         while len(peaks.rows) < count and len(found.rows) > 1 and not self.over:
             peak, found = found.rows[0], found.at(slice(1, None))
             between = self.scored(region.nearest(peak + shares * (found.rows - peak))).values
-            dips = between.min(axis=0) < found.values - 100 * _GAIN * abs(found.values) - self.noise
+            dips = (
+                between.min(axis=0) < found.values - _NEW_PEAK / 10 * abs(found.values) - self.noise
+            )
             found = found.at(dips | (found.rows != peak)[:, region.integer].any(axis=1))
             if not self.over:
                 peaks = peaks.joined(found.at(slice(1)))
