@@ -110,8 +110,10 @@ def _stream(
 
     corners = ((first, start) for start in starts for first in firsts)
     results = map_calls(best_inner, stages, calls(), precision)
-    counted = progress(results, "sweep", len(starts) * len(firsts))
-    for (values, where), (first, start) in zip(counted, corners, strict=False):
+    total = len(starts) * len(firsts)
+    for (values, where), (first, start) in zip(
+        progress(results, "sweep", total), corners, strict=False
+    ):
         real = min(tiling.outer, outer.count - first)
         yield Peaks(values[:real], first + np.arange(real), start + where[:real].astype(np.int64))
 

@@ -1,12 +1,20 @@
-"""In-context transformers for linear regression, and the attack that a researcher would write."""
+"""`worst_case` on trained transformers, beside a hand-written attack: python benchmarks/attack.py
 
+The models do in-context linear regression. Each is measured in a fresh process, so that the first
+calls compile. Both contenders' points are replayed in float64.
+"""
+
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import typer
+from timing import print_header, print_row, timed
 
 import jaxadapt as ja
 
@@ -93,3 +101,53 @@ def attack(weights: Any, points: Any, key: Any, screened: int, starts: int, step
 
 
 peer = jax.jit(partial(attack, screened=4096, starts=64, steps=100))
+
+
+def race(size: Size, weights: Any, prompts: int, seed: int) -> list[Any]:
+    """The cells of a row. Warm times are medians over the prompts."""
+    jax.jit(abs)(1.0)  # starts the backend
+    worst_case, rows = ja.worst_case, []
+    for prompt in range(seed, seed + prompts):
+        family, learner = problem(size, weights, prompt)
+
+        def attacked(key: int, learner: ja.InContext = learner) -> Any:
+            return np.asarray(peer(weights, learner.points.astype("f"), jax.random.key(key)), float)
+
+        runs = [timed(partial(attacked, key)) for key in range(3)]
+        seconds, found = timed(partial(worst_case, family, learner, seed=prompt))
+        errors = [abs(learner(ja.rollout(family, learner, w), x) - w @ x) for _, (w, x) in runs]
+        reached = time_to_reach(
+            partial(worst_case, family, learner, seed=prompt), np.median(errors)
+        )
+        rows.append((runs[0][0], seconds, runs[-1][0], reached, found.lower / max(errors)))
+    (peer_cold, cold, *_), (_, _, peer_warm, reached, _) = rows[0], np.median(rows, axis=0)
+    shares = [row[-1] for row in rows]
+    return [
+        *(peer_cold, cold, cold / peer_cold),
+        *(peer_warm, reached, reached / peer_warm),
+        f"{min(shares):.5f} to {max(shares):.5f}",
+    ]
+
+
+def time_to_reach(search: Any, error: float) -> float:
+    """The whole time of the shortest call, as `seconds` grows, that finds as large an error."""
+    for limit in 0.01 * 1.25 ** np.arange(32):
+        seconds, found = timed(partial(search, seconds=limit))
+        if found.lower >= error * (1 - 1e-6):  # the peer works in float32
+            return seconds
+    return np.inf
+
+
+def main(prompts: int = 5, seed: int = 100) -> None:
+    print_header(
+        *("model", "peer, cold", "`worst_case`, cold", "ratio"),
+        *("peer, warm", "to reach its median", "ratio", "error found / peer's best of 3"),
+    )
+    for name, size in SIZES.items():
+        weights = trained(size, seed)
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            print_row(name, *process.submit(race, size, weights, prompts, seed).result())
+
+
+if __name__ == "__main__":
+    typer.run(main)
