@@ -7,7 +7,6 @@ that names the tensors.
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxadapt.core.learners import Agent, InContext
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.transformer import Transformer, TransformerPredictor
 from jaxadapt.runtime.arguments import Floats, finite_array
+from jaxadapt.runtime.files import write_atomically
 
 FORMAT, VERSION = "jaxadapt", 2
 
@@ -39,7 +39,7 @@ _CONSTRUCTORS: dict[str, Any] = {
 
 def save(path: str | os.PathLike[str], model: Storable) -> None:
     """Write a network or a learner made of networks. A failure leaves any old file as it was."""
-    target = _as_path(path).resolve()
+    target = _as_path(path)
     if not isinstance(model, Storable):
         raise TypeError(f"model must be a ReluNet, a Transformer or a learner, got {model!r}")
     tensors: dict[str, Floats] = {}
@@ -47,18 +47,7 @@ def save(path: str | os.PathLike[str], model: Storable) -> None:
     metadata = {"format": FORMAT, "version": str(VERSION), "contents": contents}
     data = safetensors.numpy.save(tensors, metadata | {_CHECKSUM: _BLANK})
     data = data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
-
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically({target: data})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
