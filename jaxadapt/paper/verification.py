@@ -12,7 +12,7 @@ from jaxadapt.paper.refutation import refutation
 from jaxadapt.paper.theorems import SETTINGS, Scenario, Setting, theorems_on
 from jaxadapt.runtime.arguments import require_outside_transform, whole_number
 from jaxadapt.runtime.hosts import on_this_host
-from jaxadapt.runtime.progress import side_by_side
+from jaxadapt.runtime.progress import in_threads
 
 Outcome = tuple[list[Scenario], list[Claim]]
 
@@ -75,7 +75,7 @@ def verify(
         jobs.append(lambda: ([], [refutation(*counterexample(), seed)]))
     if scenario is None:
         jobs.append(lambda: ([], lemmas.claims(settings["pointed-value"], path.eta, seed)))
-    outcomes = side_by_side(jobs, "verify")  # most time goes to compiling, outside Python's lock
+    outcomes = in_threads(jobs, "verify")  # most time goes to compiling, outside Python's lock
     claims = [claim for _, claims in outcomes for claim in claims]
     return Verification([s for found, _ in outcomes for s in found], sorted(claims, key=_place))
 
