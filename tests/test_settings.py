@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxadapt.runtime.progress import side_by_side
 from known_maxima import SILENT, UNIT
 
 import jaxadapt as ja
 from jaxadapt import gallery, paper
 from jaxadapt.runtime.devices import map_calls
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.progress import in_threads
 
 FUSSY = {
     "jax_numpy_rank_promotion": "raise",
@@ -56,14 +56,14 @@ def test_a_fault_is_still_reported_with_its_task(fussy):
         ja.sweep(ja.Family(lambda t, x: jnp.sqrt(t - 1), UNIT, UNIT), SILENT, 4, 4)
 
 
-def test_jobs_side_by_side_keep_the_callers_settings():
+def test_jobs_in_threads_keep_the_callers_settings():
     def settings():
         return jax.config.jax_default_device, jax.config.jax_enable_x64
 
     device = jax.devices("cpu")[0]
     with jax.default_device(device), jax.enable_x64(True):
-        assert side_by_side([settings] * 3, "jobs") == [(device, True)] * 3
-    assert side_by_side([settings], "jobs") == [(None, False)]
+        assert in_threads([settings] * 3, "jobs") == [(device, True)] * 3
+    assert in_threads([settings], "jobs") == [(None, False)]
 
 
 def test_calls_in_threads_draw_what_the_caller_would():
