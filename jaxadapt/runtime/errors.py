@@ -10,7 +10,7 @@ _LIBRARIES = (Path(jax.__file__).parent, Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TRACER_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _CANNOT_TRACE = "JAX cannot trace"
-_SLIPS = (NameError, AttributeError, LookupError, ArithmeticError, ImportError, SyntaxError)
+_CODING_ERRORS = (NameError, AttributeError, LookupError, ArithmeticError, ImportError, SyntaxError)
 """Errors that code makes by mistake, where others may be raised on purpose."""
 
 _MASK = "Keep every entry and mask the unwanted ones with jnp.where."
@@ -36,8 +36,8 @@ class CodeError(ValueError):
     """A user's script or module could not be run."""
 
 
-def blamed(error: Exception) -> Exception | None:
-    """An error from tracing, retold with the user's function and line.
+def explained(error: Exception) -> Exception | None:
+    """An error from tracing, reworded with the user's function and line.
 
     None if it is to be raised as it is. The user's own kinds of error are, so that they can still
     be caught, and get the function and line as a note.
@@ -47,20 +47,20 @@ def blamed(error: Exception) -> Exception | None:
     if not (about_tracers or frames):
         return None
 
-    culprit = "the family or the learner"
+    origin = "the family or the learner"
     if frames:
         # Frames in other files are a model library's; the line to change is the user's last.
         in_first_file = [frame for frame in frames if frame.filename == frames[0].filename]
-        culprit = f"{frames[0].name} ({where(error) or _place(in_first_file[-1])})"
+        origin = f"{frames[0].name} ({where(error) or _place(in_first_file[-1])})"
     if not about_tracers and type(error) not in (TypeError, ValueError, IndexError):
-        error.add_note(f"{_CANNOT_TRACE} {culprit}")
+        error.add_note(f"{_CANNOT_TRACE} {origin}")
         return None
     cause, _, detail = str(error).partition("\n")
     fix = _FIXES.get(type(error), _MASK if "slice" in cause.lower() else "")
     if not about_tracers and not fix:
         cause = f"{cause} {' '.join(detail.split())}".strip()
     kind = ValueError if type(error) is ValueError else TypeError
-    return kind(f"{_CANNOT_TRACE} {culprit}: {cause.rstrip('.')}. {fix}".strip())
+    return kind(f"{_CANNOT_TRACE} {origin}: {cause.rstrip('.')}. {fix}".strip())
 
 
 def where(error: BaseException) -> str | None:
@@ -83,13 +83,13 @@ def one_line(error: BaseException) -> str:
 
 
 def in_users_code(error: BaseException) -> bool:
-    """Whether `error` was raised under a function of the user's, and has not been retold."""
+    """Whether `error` was raised under a function of the user's, and has not been reworded."""
     return bool(where(error) or _tracing_note(error))
 
 
 def is_broken_code(error: BaseException) -> bool:
     """Whether `error` shows a mistake in the user's code, which no second try would mend."""
-    if isinstance(error, CodeError) or (isinstance(error, _SLIPS) and where(error)):
+    if isinstance(error, CodeError) or (isinstance(error, _CODING_ERRORS) and where(error)):
         return True
     if _tracing_note(error) or str(error).startswith(_CANNOT_TRACE):
         return True

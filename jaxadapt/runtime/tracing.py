@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxadapt.runtime.compiling import compiled
-from jaxadapt.runtime.errors import blamed
+from jaxadapt.runtime.errors import explained
 from jaxadapt.runtime.precision import Precision, PrecisionError, caller_has_x64, under_transform
 from jaxadapt.runtime.programs import Program, as_numpy
 from jaxadapt.runtime.promotion import (
@@ -64,7 +64,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> Traced:
     try:
         traced, in_float32 = _reproduced(function, examples)
     except Exception as error:
-        if (retold := blamed(error)) is None:
+        if (retold := explained(error)) is None:
             raise
         raise retold from None
 
