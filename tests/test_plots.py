@@ -244,8 +244,17 @@ def test_a_real_results_file_while_it_is_written(tmp_path):
     ax = plots.study(results, ax=new_axes())
     assert legend(ax)[:4] == ["IC_G", "A_G", "IC_R", "A_R"]
     assert set(marks(ax, "^")) == {(1, 0), (2, 0)}
-    with pytest.raises(ValueError, match=r"\.jsonl file"):
-        plots.study(tmp_path / "s.toml")
+    assert marks(plots.study(tmp_path / "s.toml", ax=new_axes()), "^") == marks(ax, "^")
+    results.write_text("notes\n")
+    with pytest.raises(ValueError, match="is not a run of a study"):
+        plots.study(results)
+
+
+def test_lines_from_before_an_option_share_the_series_of_later_ones():
+    settings = {"measure": {"use": "worst_case", "seed": 0}}
+    runs = [run(1, family_n=1), run(2, family_n=2, measure_top=1), run(3, family_n=2)]
+    runs = [line | {"settings": settings} for line in runs]
+    assert not any("top" in text for text in legend(plots.study(runs, ax=new_axes())))
 
 
 @pytest.mark.parametrize("name", [r"$\oops{$", "a $1 or $2 model", r"\$_<b>"])

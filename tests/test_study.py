@@ -72,6 +72,39 @@ def test_replay_finds_a_witness_that_does_not_hold(tmp_path, change, message):
     assert message in report.broken[0]
 
 
+WAVES = """
+import jax.numpy as jnp, jaxadapt as ja
+waves = ja.Family(lambda _, x: (1 + x) * jnp.sin(9 * x), (), ja.Box(0, 1))
+zero = ja.InContext([], lambda context, x: 0.0)
+"""
+ON_WAVES = '[family]\nuse = "mine.py:waves"\n[learner]\nuse = "mine.py:zero"\n[measure]\n'
+
+
+def test_every_witness_of_top_is_saved_and_replayed(tmp_path):
+    summary = study.run(write(tmp_path, ON_WAVES + 'use = "worst_case"\ntop = [1, 3]', WAVES))
+    one, three = summary.records
+    assert (one["measure.top"], "witnesses" in one, three["measure.top"]) == (1, False, 3)
+    assert three["witnesses"][0] == three["witness"]
+    assert len({witness["x"] for witness in three["witnesses"]}) == 3
+    assert study.replay(summary.results).held == 4
+    tamper(summary.results, lambda record: record["witnesses"][2].update(x=0.25))
+    assert "the target is" in study.replay(summary.results).broken[0]
+
+
+def test_a_line_says_whether_its_run_was_cut_short(tmp_path):
+    path = write(tmp_path, ON_WAVES + 'use = "worst_case"\nseconds = [1e-9, 1e6]', WAVES)
+    assert command("run", path).stdout.count("cut short by seconds") == 1
+    assert [record["cut_short"] for record in study.read(path)] == [True, False]
+    assert study.replay(path).held == 2
+
+
+def test_a_threshold_reaches_certify(tmp_path):
+    text = ON_WAVES + 'use = "certify"\ntol = 1e-12\nthreshold = 3'
+    (record,) = study.run(write(tmp_path, text, WAVES)).records
+    assert (record["stopped"], record["cut_short"]) == ("threshold", False)
+    assert record["upper"] < 3
+
+
 def test_a_task_may_be_any_pytree(tmp_path):
     script = """
 import dataclasses, jax, jaxadapt as ja

@@ -187,6 +187,30 @@ def test_a_study_that_version_0_1_saved_resumes_and_replays(tmp_path, monkeypatc
     assert len(list((tmp_path / "study.kept").iterdir())) == 1
 
 
+def test_a_released_study_of_every_measure_repeats_nothing(tmp_path, monkeypatch):
+    shutil.copytree(RELEASED.with_name("study_v1_measures"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.delattr("jaxadapt.regimes.training.Population")
+    path, kept = tmp_path / "study.toml", tmp_path / "study.kept"
+    files = {file: file.read_bytes() for file in kept.iterdir()}
+    assert sorted(file.suffix for file in files) == [".hex", ".safetensors"]
+    summary = study.run(path)
+    assert (summary.ran, len(summary.records), summary.failed) == (0, 9, [])
+    report = study.replay(path)
+    assert (report.broken, report.held >= 8) == ([], True)
+
+    path.write_text(path.read_text() + '[[measure]]\nuse = "worst_case"\ntop = [1, 2]')
+    summary = study.run(path)
+    assert (summary.ran, summary.failed) == (2, [])
+    assert {file: file.read_bytes() for file in kept.iterdir()} == files
+
+
+def test_every_released_default_keeps_its_id():
+    folder = RELEASED.with_name("study_v1_measures")
+    plans = [study.check(folder / name) for name in ("defaults.toml", "path.toml")]
+    ids = [run.id for plan in plans for run in plan.runs]
+    assert ids == (folder / "ids.txt").read_text().split()
+
+
 SLIPS = {
     "missing": "NameError: name 'missing' is not defined",
     "{}['slope']": "KeyError: 'slope'",

@@ -3,6 +3,7 @@
 import pytest
 from studies import LINES, SCRIPT, write
 
+import jaxadapt as ja
 from jaxadapt import study
 
 VALUE = """
@@ -43,6 +44,11 @@ def runs(folder, text):
         ('"sweep"', '"sweep"\nseed = []', "measure.seed is an empty list"),
         ('"sweep"', '"sweep"\ndtype = "half"', "measure.dtype = 'half' is impossible"),
         ('"sweep"', '"sweep"\ntasks = 1e9\ninputs = 1e9', "tasks times inputs is 1,000,"),
+        ('"sweep"', '"worst_case"\ntop = 0', "top = 0 is impossible: it must be from 1 to 1,024$"),
+        ('"sweep"', '"worst_case"\ntop = true', "top = True is impossible: it must be a whole"),
+        ('"sweep"', '"worst_case"\nseconds = -1', "measure.seconds = -1 is impossible"),
+        ('"sweep"', '"certify"\nthreshold = "low"', "'low' is impossible: it must be a number$"),
+        (AGENT, 'use = "train"\nqueries = 1\nweights = 9\nadaptive = 1', "must be true or false$"),
         ('"sweep"', '"certify"\ntol = 0', "measure.tol = 0 is impossible"),
         ('"sweep"', '"certify"\nseconds = inf', "measure.seconds must be a finite number"),
         ('"sweep"', '"sweep"\nseed = 2020-01-01', "measure.seed must be a finite number"),
@@ -94,6 +100,17 @@ def test_a_list_in_a_list_is_one_value(tmp_path):
 def test_spelling_out_a_default_is_the_same_run(tmp_path):
     spelled = runs(tmp_path, VALUE + "seed = 0\ninputs = 4.096e3")
     assert [run.id for run in spelled] == [run.id for run in runs(tmp_path, VALUE)]
+
+
+def test_an_option_added_later_changes_no_id(tmp_path, monkeypatch):
+    def ramps(slope=8, height=1.0):  # with another default too
+        return ja.Family(lambda a, x: height * slope * x, (), ja.Box(0, 1))
+
+    text = 'measure = { use = "compare", queries = 1 }\n[family]\nuse = "ramps"\n'
+    (before,) = runs(tmp_path, text)
+    monkeypatch.setattr(ja.gallery, "ramps", ramps)
+    same, other = runs(tmp_path, text + "height = [1, 2]")
+    assert before.id == same.id == runs(tmp_path, text)[0].id != other.id
 
 
 def test_files_saved_on_windows_read_the_same(tmp_path):

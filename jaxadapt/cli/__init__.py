@@ -10,14 +10,28 @@ from typing import Annotated, Any
 import typer
 
 Seed = Annotated[int, typer.Option(min=0, help="Seed of the grids, searches and training.")]
-Seconds = Annotated[float, typer.Option(help="Time to aim for in searching, training and proving.")]
+Seconds = Annotated[float, typer.Option(help="Stop after this long with what was found.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
 CHECK_FAILED, BAD_USAGE = 1, 2
 
+app = typer.Typer(
+    help="How wrong can a learner be on a family of tasks, and do adaptive queries help?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+class ScenarioName(StrEnum):
+    NO_ADVANTAGE = "no-advantage"
+    CUBICAL_PATH = "cubical-path"
+    POINTED_VALUE = "pointed-value"
+    ADDRESS_SPIKE = "address-spike"
+
 
 @contextmanager
-def reported_errors() -> Iterator[None]:
+def _reported_errors() -> Iterator[None]:
     """Show the message of an expected error, or of one in the user's code, without a traceback."""
     from jaxadapt.regimes.comparison import Contradiction
     from jaxadapt.runtime.errors import in_users_code, one_line
@@ -34,13 +48,7 @@ def reported_errors() -> Iterator[None]:
         raise typer.Exit(CHECK_FAILED if failed else BAD_USAGE) from error
 
 
-class ScenarioName(StrEnum):
-    NO_ADVANTAGE = "no-advantage"
-    CUBICAL_PATH = "cubical-path"
-    POINTED_VALUE = "pointed-value"
-    ADDRESS_SPIKE = "address-spike"
-
-
+@app.command()
 def verify(
     scenario: Annotated[ScenarioName | None, typer.Option(help="Run only this one.")] = None,
     queries: Annotated[int | None, typer.Option(min=0, help="The query budget N.")] = None,
@@ -64,7 +72,7 @@ def verify(
     from jaxadapt.cli.tables import show_verification
     from jaxadapt.records import to_json, verification_record
 
-    with reported_errors():
+    with _reported_errors():
         if folder is not None:
             from jaxadapt import report  # it loads matplotlib, which nothing else here needs
 
@@ -84,12 +92,13 @@ def verify(
     else:
         show_verification(verification)
     if folder is not None:
-        with reported_errors():
+        with _reported_errors():
             typer.echo(f"Wrote {report.write(folder, verification)}", err=True)
     if not verification.as_documented:
         raise typer.Exit(CHECK_FAILED)
 
 
+@app.command()
 def compare(
     family: Annotated[str, typer.Argument(help="A Family, as file.py:name or module:name.")],
     queries: Annotated[list[int], typer.Option(min=0, help="The query budget N; may repeat.")],
@@ -113,7 +122,7 @@ def compare(
     from jaxadapt.records import comparison_record, to_json
 
     # Whatever the user's code prints must not end up in the JSON.
-    with reported_errors(), redirect_stdout(sys.stderr), UserCode(Path()) as code:
+    with _reported_errors(), redirect_stdout(sys.stderr), UserCode(Path()) as code:
         comparisons = jaxadapt.compare(
             code.load(family),
             queries,
@@ -131,6 +140,7 @@ def compare(
             show_comparison(family, comparison)
 
 
+@app.command()
 def run(
     path: Annotated[Path, typer.Argument(metavar="STUDY", help="A study, as a TOML file.")],
     results: Annotated[
@@ -146,7 +156,7 @@ def run(
     """Make the runs of a study that are not yet saved, one JSON line for each."""
     from jaxadapt import study
 
-    with reported_errors():
+    with _reported_errors():
         if dry_run:
             plan = study.check(path)
             typer.echo("\n".join(map(str, [*plan.runs, plan])))
@@ -160,13 +170,14 @@ def run(
         raise typer.Exit(BAD_USAGE if broken else CHECK_FAILED)
 
 
+@app.command()
 def replay(
     path: Annotated[Path, typer.Argument(metavar="RESULTS", help="A results file, or its study.")],
 ) -> None:
     """Recompute the saved witnesses of a study, and fail if one does not hold."""
     from jaxadapt import study
 
-    with reported_errors():
+    with _reported_errors():
         report = study.replay(path)
     typer.echo(report)
     if not report:
@@ -179,8 +190,6 @@ def _failure(record: dict[str, Any]) -> str:
 
 
 def _show(record: dict[str, Any]) -> None:
-    from tqdm import tqdm
-
     from jaxadapt.study import Run
 
     if record["status"] == "failed":
@@ -191,14 +200,5 @@ def _show(record: dict[str, Any]) -> None:
     else:
         upper = "inf" if record["upper"] is None else f"{record['upper']:.6g}"
         outcome = f"[{record['lower']:.6g}, {upper}]"
-    tqdm.write(f"{Run(record['settings'], record['sources'])}: {outcome}")
-
-
-app = typer.Typer(
-    help="How wrong can a learner be on a family of tasks, and do adaptive queries help?",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-for command in (verify, compare, run, replay):
-    app.command()(command)
+    ending = ", cut short by seconds" * bool(record.get("cut_short"))
+    typer.echo(f"{Run(record['settings'], record['sources'])}: {outcome}{ending}")

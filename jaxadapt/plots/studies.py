@@ -1,11 +1,8 @@
 """A study's results: each run's bracket against one of the settings."""
 
-import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -14,6 +11,8 @@ from jaxadapt.core.bounds import Bound, Bracket
 from jaxadapt.core.family import REGIMES
 from jaxadapt.plots import brackets
 from jaxadapt.plots.style import axes, literal
+from jaxadapt.study.config import columns as columns_of
+from jaxadapt.study.journal import read
 
 Run = Mapping[str, Any]
 
@@ -73,24 +72,15 @@ def _name_axis(ax: Axes, names: list[str]) -> None:
 
 def _runs(results: Iterable[Run] | str | os.PathLike[str]) -> list[Run]:
     """The last record of each run, which is the one that counts."""
-    records = _read(Path(results)) if isinstance(results, str | os.PathLike) else results
+    records = read(results) if isinstance(results, str | os.PathLike) else results
     listed = list(records) if isinstance(records, Iterable) else [records]
     if not all(isinstance(run, Mapping) and {"id", "status"} <= run.keys() for run in listed):
         raise TypeError("results must be a study's results file, or records as study.read gives")
     if not listed:
         raise ValueError("results must hold at least one run")
-    return list({run["id"]: run for run in listed}.values())
-
-
-def _read(path: Path) -> list[Any]:
-    *lines, unended = path.read_bytes().split(b"\n")
-    try:
-        records = [json.loads(line) for line in lines if line.strip()]
-    except ValueError:
-        raise ValueError(f"results must be a study's .jsonl file, and {path} is not") from None
-    with suppress(ValueError):  # a running study may be in the middle of this line
-        records.append(json.loads(unended))
-    return records
+    latest = {run["id"]: run for run in listed}.values()
+    # A line that is older than an option has no column for it.
+    return [{**columns_of(run.get("settings", {})), **run} for run in latest]
 
 
 def _selected(runs: list[Run], where: Mapping[str, Any]) -> list[Run]:
@@ -136,7 +126,7 @@ def _default_column(runs: list[Run]) -> str:
     return max(shared, key=merit)
 
 
-def _telling(runs: list[Run], x: str) -> list[str]:
+def _series_columns(runs: list[Run], x: str) -> list[str]:
     """The settings that tell series apart, without those that follow from the others."""
     kept = [table for table in _TABLES if table != x and _count(runs, [table]) > 1]
     for column in _settings(runs):
@@ -146,7 +136,7 @@ def _telling(runs: list[Run], x: str) -> list[str]:
 
 
 def _series(runs: list[Run], x: str, places: list[float]) -> dict[str, brackets.Series]:
-    columns = _telling(runs, x)
+    columns = _series_columns(runs, x)
     series: dict[str, list[tuple[float, Bracket]]] = {}
     for run, place in zip(runs, places, strict=True):
         words = [f"{name} = {run[name]}" for name in columns if run.get(name) is not None]

@@ -17,9 +17,9 @@ from jaxadapt.loading import UserCode
 from jaxadapt.study.config import (
     Settings,
     built_in,
+    columns,
     combinations,
     completed,
-    flat,
     is_checkpoint,
     is_users,
 )
@@ -111,7 +111,16 @@ def _imported(text: str) -> Iterator[str]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One measurement: its `family`, `learner` and `measure`, and the files behind them."""
+    """One measurement of a study.
+
+    Attributes:
+        settings: Its `family`, `learner` and `measure` tables, with one value for each key.
+        sources: A fingerprint of each of the user's files behind them.
+        id: A hash of both, by which a study knows that the run is saved.
+
+    >>> Run({"family": {"use": "ramps"}, "measure": {"use": "compare", "queries": 2}}, {})
+    ramps, compare(queries=2)
+    """
 
     settings: Settings
     sources: Fingerprints
@@ -126,7 +135,15 @@ class Run:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """The runs of a study, in the order in which they are made."""
+    """The runs of a study, from `check`.
+
+    Attributes:
+        path: The study's file.
+        runs: Each `Run`, in the order in which they are made.
+
+    >>> Plan(Path("ramps.toml"), [Run({"family": {"use": "ramps"}}, {})]).runs
+    [ramps]
+    """
 
     path: Path
     runs: list[Run]
@@ -174,7 +191,7 @@ def difference(settings: Settings, sources: Fingerprints, runs: list[Run]) -> st
     """How a saved run differs from the most similar of `runs`."""
 
     def changes(run: Run) -> list[str]:
-        then, now = flat(settings), flat(run.settings)
+        then, now = columns(settings), columns(run.settings)
         return [
             f"{key} was {then.get(key, 'unset')} and is now {now.get(key, 'unset')}"
             for key in then | now

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
+from jaxadapt.core.spaces import Region
 from jaxadapt.measure.snapshots import Sizes, Snapshots
 from jaxadapt.records import Record
 from jaxadapt.regimes.answers import queries_only
@@ -21,25 +22,38 @@ from jaxadapt.runtime.errors import is_broken_code, one_line
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.progress import progress
 from jaxadapt.storage import load
-from jaxadapt.study.building import Workshop
-from jaxadapt.study.journal import Kept, is_study, read, results_of
+from jaxadapt.study.building import Builder
+from jaxadapt.study.journal import Artifacts, is_study, read, results_of
 from jaxadapt.study.plan import Run, Sources
 
 _AGREEMENT = 1e-9
 """The share of an error by which another machine's rounding may change it."""
 
+Recomputed = tuple[float, dict[str, tuple[float, float]]]
+"""The error that a witness shows, and its values by name: as they are now, and as saved."""
+
+_sizes = lru_cache(maxsize=1)(Sizes.of)
+
 
 @dataclass(eq=False, repr=False)
 class Replayed:
-    """What became of the witnesses in a results file. It is true if none is broken."""
+    """What became of the witnesses in a results file, from `replay`. It is true if none is broken.
+
+    Attributes:
+        held: How many witnesses hold.
+        skipped: How many belong to learners that `compare` fitted as Python functions, which no
+            file holds.
+        broken: For each run with a witness that does not hold, which run and why.
+        broken_code: Whether one of those could not be recomputed for a mistake in the user's code.
+
+    >>> bool(Replayed(held=3)), bool(Replayed(held=2, broken=["run 1: the target has changed"]))
+    (True, False)
+    """
 
     held: int = 0
     skipped: int = 0
-    """Witnesses of learners that `compare` fitted as Python functions, which no file holds."""
     broken: list[str] = field(default_factory=list)
-    """For each run with a witness that does not hold, which run and why."""
     broken_code: bool = False
-    """Whether one of those could not be recomputed for a mistake in the user's code."""
 
     def __bool__(self) -> bool:
         return not self.broken
@@ -53,25 +67,47 @@ class Replayed:
 
 @on_this_host()
 def replay(path: str | os.PathLike[str]) -> Replayed:
-    """Recompute every witness of a study, or of a results file. This runs the scripts it names."""
+    """Recompute every saved witness in float64. This runs the scripts that the study names.
+
+    Args:
+        path: A results file, or the study whose results lie beside it.
+
+    Returns:
+        A `Replayed`, which is false if a witness does not hold.
+
+    Raises:
+        ValueError: The file is damaged, or holds no successful run.
+        OSError: There is no such file.
+
+    >>> import tempfile
+    >>> from jaxadapt import study
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = (path := Path(folder, "path.toml")).write_text(
+    ...         'family = { use = "CubicalPath", dim = 1, depth = 1 }\\n'
+    ...         'learner.use = "path_agent"\\n'
+    ...         'measure = { use = "sweep", inputs = 16 }'
+    ...     )
+    ...     replay(study.run(path).results)
+    witnesses: 1 hold, 0 do not
+    """
     results = results_of(path)
     records = [record for record in read(results) if record["status"] == "ok"]
     if not records:
         raise ValueError(f"{results} holds no successful run to replay")
     study = Path(path).absolute() if is_study(path) else results.parent / records[-1]["study"]
     with Sources(study.parent) as sources:
-        return replayed(records, Workshop(sources, Kept(results, writable=False)))
+        return replayed(records, Builder(sources, Artifacts(results, writable=False)))
 
 
-def replayed(records: list[Record], workshop: Workshop) -> Replayed:
+def replayed(records: list[Record], builder: Builder) -> Replayed:
     report = Replayed()
     for record in progress(records, "replay"):
         try:
-            workshop.kept.require(record["kept"])
-            now = workshop.sources.fingerprints(record["settings"])
+            builder.artifacts.require(record["kept"])
+            now = builder.sources.fingerprints(record["settings"])
             changed = [name for name, old in record["sources"].items() if now.get(name) != old]
             note = f" ({', '.join(changed)} changed since the run)" if changed else ""
-            if fault := _fault(record, workshop, report):
+            if fault := _fault(record, builder, report):
                 report.broken.append(f"{_title(record)}: {fault}{note}")
         except Exception as error:
             report.broken.append(f"{_title(record)}: {one_line(error)}")
@@ -83,17 +119,19 @@ def _title(record: Record) -> str:
     return f"run {record['id']}, {Run(record['settings'], record['sources'])}"
 
 
-def _fault(record: Record, workshop: Workshop, report: Replayed) -> str | None:
+def _fault(record: Record, builder: Builder, report: Replayed) -> str | None:
     """Why a witness of this run does not hold. Those that do are counted in `report`."""
-    family, learner, _ = workshop.build(record["settings"])
+    family, learner, _ = builder.build(record["settings"])
     if learner is not None:
         claims = [(learner, record["witness"], record["lower"])]
+        others = (other for other in record.get("witnesses", ()) if other != record["witness"])
+        claims += [(learner, other, 0.0) for other in others]
     else:
-        comparison, claims = record["comparison"], []
+        comparison, claims, folder = record["comparison"], [], builder.artifacts.folder
         known = family.known_learners(comparison["queries"], comparison["weights"])
         for entry in comparison["learners"]:
             name = entry.get("file")
-            if learner := load(workshop.kept.folder / name) if name else known.get(entry["name"]):
+            if learner := load(folder / name) if name else known.get(entry["name"]):
                 claims.append((learner, entry["witness"], entry["error"]))
             else:
                 report.skipped += 1
@@ -109,12 +147,6 @@ def _fault(record: Record, workshop: Workshop, report: Replayed) -> str | None:
             return f"the witness shows an error of {error!r}, less than the saved {lower!r}"
         report.held += 1
     return None
-
-
-Recomputed = tuple[float, dict[str, tuple[float, float]]]
-"""The error that a witness shows, and its values by name: as they are now, and as saved."""
-
-_sizes = lru_cache(maxsize=1)(Sizes.of)
 
 
 def _one_task(family: Family, learner: Learner, saved: Record) -> Recomputed:
@@ -139,7 +171,7 @@ def _two_tasks(family: Family, learner: Learner, saved: Record) -> Recomputed:
     }
 
 
-def _row(region: Any, saved: Any) -> Floats:
+def _row(region: Region, saved: Any) -> Floats:
     row = np.array(list(_numbers(saved)), np.float64)
     if row.shape != region.lower.shape or not region.contains(row):
         raise ValueError("the witness is not a point of the family's tasks and domain")
