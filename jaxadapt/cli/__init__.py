@@ -56,7 +56,7 @@ def verify(
     dim: Annotated[int, typer.Option(help="The cubical path's dimension d.")] = 1,
     depth: Annotated[int, typer.Option(help="The cubical path's depth L.")] = 5,
     eta: Annotated[float, typer.Option(help="The half-width of a bump's plateau.")] = 0.25,
-    seconds: Seconds = 30.0,
+    seconds: Seconds = 120.0,
     seed: Seed = 0,
     as_json: AsJson = False,
     folder: Annotated[
@@ -91,6 +91,8 @@ def verify(
         typer.echo(to_json(verification_record(verification)))
     else:
         show_verification(verification)
+    if verification.cut_short:
+        typer.echo(f"Cut short after {seconds:g} s; raise --seconds.", err=True)
     if folder is not None:
         with _reported_errors():
             typer.echo(f"Wrote {report.write(folder, verification)}", err=True)

@@ -5,6 +5,7 @@ from .claims import Claim as Claim
 from .claims import Status as Status
 from .cubical_path import CubicalPath as CubicalPath
 from .cubical_path import path_agent as path_agent
+from .hard import Defeat as Defeat
 from .hard import HardFunction as HardFunction
 from .hard import RandomTable as RandomTable
 from .hard import Tent as Tent

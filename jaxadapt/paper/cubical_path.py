@@ -1,20 +1,24 @@
-"""The cubical-path family, equation (6), and the adversary that parts two paths unseen."""
+"""The cubical-path family, equation (6), and its adversary."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from itertools import count, islice
-from typing import Any
 
+import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma, Lookalikes, RegimeName
 from jaxadapt.core.learners import Agent, Learner
 from jaxadapt.core.rollout import Dialogue
 from jaxadapt.core.spaces import Box, Integers
+from jaxadapt.nets.building import NetworkTooLarge
 from jaxadapt.paper import path_learners
 from jaxadapt.paper.path_learners import Cubes
 from jaxadapt.paper.single import midrange_lemma
-from jaxadapt.runtime.arguments import Floats, number_between, whole_number
+from jaxadapt.runtime.arguments import Floats, Indices, number_between, whole_number
+from jaxadapt.runtime.clock import OutOfTime
 from jaxadapt.runtime.precision import Precision, require_bits
 from jaxadapt.runtime.tracing import run
 
@@ -22,11 +26,119 @@ Fork = tuple[list[int], list[int]]
 """The path to a cube, and two of its children whose interiors hold no query."""
 
 
-def lookalikes(family: Family, cubes: Cubes, learner: Learner) -> Lookalikes:
+class CubicalPath(Family):
+    """The sum of the bumps on `depth` nested dyadic cubes in [0, 1]^dim, equation (6).
+
+    A task is `depth` child indices, where bit i selects the upper half of axis i.
+
+    Args:
+        dim: The dimension d, from 1 to 24.
+        depth: The number of cubes L, from 1 to 52.
+        eta: The half-width of a bump's plateau, as a share of its cube's side, below 1/2.
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    >>> float(CubicalPath(dim=1, depth=2)([0, 1], [0.375]))
+    2.0
+    """
+
+    def __init__(self, dim: int, depth: int, eta: float = 0.25) -> None:
+        self.dim, self.depth = whole_number("dim", dim, 1, 24), whole_number("depth", depth, 1, 52)
+        self.eta = number_between("eta", eta, 0, 0.5)
+        self.cubes = Cubes(self.dim, self.depth, self.eta)
+        self._agents: dict[tuple[int, bool], Agent | None] = {}
+        unit_cube = Box(np.zeros(self.dim), np.ones(self.dim))
+        super().__init__(self._sum_of_bumps, Integers(self.cubes.children, self.depth), unit_cube)
+
+    def _sum_of_bumps(self, path: jax.Array, x: jax.Array) -> ArrayLike:
+        require_bits(x, self.depth, repr(self))
+        centres = self.cubes.centres(path)
+        return sum(self.cubes.bump(n + 1, centres[n], x) for n in range(self.depth))
+
+    def adversary(self, learner: Learner) -> Lookalikes | None:
+        return _lookalikes(self, self.cubes, learner)
+
+    def known_learners(self, queries: int, weights: int | None) -> Mapping[str, Learner]:
+        """The agent that finds the most levels, and if that is too large, the best that fits."""
+        levels = self.cubes.levels_found(queries, adaptive=True)
+        known: dict[str, Learner] = {}
+        designs = [(False, self.depth)] * (queries >= self.cubes.children * self.depth)
+        for frugal, found in designs + [(True, found) for found in range(levels, 0, -1)]:
+            if not (agent := self._agent(found, frugal=frugal)):
+                continue
+            fits = weights is None or (agent.size or 0) <= weights
+            if fits or not known:
+                known[f"frugal agent for {found} levels" if frugal else "path agent"] = agent
+            if fits:
+                break
+        return known
+
+    def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
+        yield midrange_lemma(self.dim, highest=self.depth)
+        regimes: dict[RegimeName, bool] = {"IC_G": False, "A_G": True}
+        for regime, adaptive in regimes.items():
+            lower, upper = self.cubes.best_error(queries, adaptive=adaptive)
+            levels = self.cubes.levels_found(queries, adaptive=adaptive)
+            reason = (
+                f"the staircase: {queries} {'adaptive' if adaptive else 'fixed'} queries "
+                f"determine {levels} of {self.depth} levels"
+            )
+            learner: Learner | None
+            if adaptive and levels:
+                learner = self._agent(levels, frugal=True)
+            else:
+                learner = path_learners.covering_learner(self.cubes, levels)
+            yield Lemma(regime, "lower", Bound(lower, Strength.PROVED, reason))
+            yield Lemma(regime, "upper", Bound(upper, Strength.PROVED, reason), learner)
+
+    def _agent(self, levels: int, *, frugal: bool) -> Agent | None:
+        """None if it is too large, or time ran out. Building may take seconds, so it is cached."""
+        if (key := (levels, frugal)) not in self._agents:
+            try:
+                agent = path_learners.descending_agent(self.cubes, levels, frugal=frugal)
+            except NetworkTooLarge:
+                agent = None
+            except OutOfTime:
+                return None
+            self._agents[key] = agent
+        # A shallow copy, since `compare` would not measure the very learner that a lemma names.
+        return copy.copy(self._agents[key])
+
+    def __repr__(self) -> str:
+        return f"CubicalPath(dim={self.dim}, depth={self.depth}, eta={self.eta})"
+
+
+def path_agent(family: CubicalPath, *, frugal: bool = False) -> Agent:
+    """The agent of Theorem 4.1(i), which reconstructs every path with ReLU networks.
+
+    Args:
+        family: The cubical path to learn.
+        frugal: Skip each cube's last child, which takes (2^d - 1) L queries in place of 2^d L.
+
+    Returns:
+        An `Agent` whose error is 0.
+
+    Raises:
+        ValueError: It would take over 1,024 queries, or too large a network.
+
+    >>> path_agent(CubicalPath(dim=2, depth=2), frugal=True).budget
+    6
+    """
+    if not isinstance(family, CubicalPath):
+        raise TypeError(f"family must be a CubicalPath, got {family!r}")
+    return path_learners.descending_agent(family.cubes, family.depth, frugal=frugal)
+
+
+def _lookalikes(family: Family, cubes: Cubes, learner: Learner) -> Lookalikes:
     adaptive = isinstance(learner, Agent) and learner.budget > 1
     with Precision.host().active():
         dialogue = Dialogue.of(family, learner)
-        fork = _outplayed(cubes, dialogue) if adaptive else _overlooked(cubes, dialogue.opening)
+        fork = (
+            _fork_against_agent(cubes, dialogue)
+            if adaptive
+            else _fork_against_points(cubes, dialogue.opening)
+        )
     if fork is None:
         path = _completed(cubes, [])
         identified = Bound(0, Strength.PROVED, "these queries enter all but one child of each cube")
@@ -52,12 +164,12 @@ def lookalikes(family: Family, cubes: Cubes, learner: Learner) -> Lookalikes:
     return Lookalikes((first, second), x, Bound(half, Strength.PROVED, reason) if proved else None)
 
 
-def _completed(cubes: Cubes, prefix: list[int]) -> np.ndarray:
+def _completed(cubes: Cubes, prefix: list[int]) -> Indices:
     zigzag = [0, cubes.children - 1] * cubes.depth
     return np.array([*prefix, *zigzag][: cubes.depth])
 
 
-def _own_paths(cubes: Cubes, points: Floats) -> np.ndarray:
+def _own_paths(cubes: Cubes, points: Floats) -> Indices:
     """The child that holds each point at each level, or -1 once it is on a face or outside."""
     scaled = points[:, None, :] * 2.0 ** np.arange(1, cubes.depth + 1)[:, None]
     cells = np.floor(scaled)
@@ -69,7 +181,7 @@ def _two_not_in(taken: set[int]) -> list[int]:
     return list(islice((child for child in count() if child not in taken), 2))
 
 
-def _overlooked(cubes: Cubes, points: Floats) -> Fork | None:
+def _fork_against_points(cubes: Cubes, points: Floats) -> Fork | None:
     """The highest fork that fixed queries leave open. It is met before the cubes outnumber them."""
     paths, numbers = _own_paths(cubes, points), np.zeros(len(points), np.int64)
     for level in range(cubes.depth):
@@ -83,11 +195,11 @@ def _overlooked(cubes: Cubes, points: Floats) -> Fork | None:
     return None
 
 
-def _outplayed(cubes: Cubes, dialogue: Dialogue) -> Fork | None:
-    """Answer each query as if the path went elsewhere; go down when one child is left."""
+def _fork_against_agent(cubes: Cubes, dialogue: Dialogue) -> Fork | None:
+    """A resisting oracle: rule out each child that is queried, and go down when one is left."""
     prefix: list[int] = []
     ruled_out: set[int] = set()
-    task, paths = None, np.zeros(0)
+    task, paths = None, np.zeros((0, 0), np.int64)
     for step in range(dialogue.budget):
         # Any task that agrees with the answers so far leads to the same next query.
         if task is None:
@@ -103,68 +215,3 @@ def _outplayed(cubes: Cubes, dialogue: Dialogue) -> Fork | None:
             if len(prefix) == cubes.depth:
                 return None
     return prefix, _two_not_in(ruled_out)
-
-
-class CubicalPath(Family):
-    """The sum of the bumps on `depth` nested dyadic cubes in [0, 1]^dim.
-
-    A task is `depth` child indices, where bit i selects the upper half of axis i.
-
-    >>> float(CubicalPath(dim=1, depth=2)([0, 1], [0.375]))
-    2.0
-    """
-
-    def __init__(self, dim: int, depth: int, eta: float = 0.25) -> None:
-        self.dim, self.depth = whole_number("dim", dim, 1, 24), whole_number("depth", depth, 1, 52)
-        self.eta = number_between("eta", eta, 0, 0.5)
-        self.cubes = Cubes(self.dim, self.depth, self.eta)
-        unit_cube = Box(np.zeros(self.dim), np.ones(self.dim))
-        super().__init__(self._sum_of_bumps, Integers(self.cubes.children, self.depth), unit_cube)
-
-    def _sum_of_bumps(self, path: Any, x: Any) -> Any:
-        require_bits(x, self.depth, repr(self))
-        centres = self.cubes.centres(path)
-        return sum(self.cubes.bump(n + 1, centres[n], x) for n in range(self.depth))
-
-    def adversary(self, learner: Learner) -> Lookalikes | None:
-        return lookalikes(self, self.cubes, learner)
-
-    def known_learners(self, queries: int, weights: int | None) -> Mapping[str, Learner]:
-        """The agent that finds the most levels, and if that is too large, the best that fits."""
-        levels = self.cubes.levels_found(queries, adaptive=True)
-        known: dict[str, Learner] = {}
-        designs = [(False, self.depth)] * (queries >= self.cubes.children * self.depth)
-        for frugal, found in designs + [(True, found) for found in range(levels, 0, -1)]:
-            if not (agent := path_learners.buildable_agent(self.cubes, found, frugal=frugal)):
-                continue
-            fits = weights is None or (agent.size or 0) <= weights
-            if fits or not known:
-                known[f"frugal agent for {found} levels" if frugal else "path agent"] = agent
-            if fits:
-                break
-        return known
-
-    def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
-        yield midrange_lemma(self.dim, highest=self.depth)
-        regimes: dict[RegimeName, bool] = {"IC_G": False, "A_G": True}
-        for regime, adaptive in regimes.items():
-            lower, upper = self.cubes.best_error(queries, adaptive=adaptive)
-            levels = self.cubes.levels_found(queries, adaptive=adaptive)
-            reason = (
-                f"the staircase: {queries} {'adaptive' if adaptive else 'fixed'} queries "
-                f"determine {levels} of {self.depth} levels"
-            )
-            build = path_learners.staircase_agent if adaptive else path_learners.covering_learner
-            learner = build(self.cubes, levels)
-            yield Lemma(regime, "lower", Bound(lower, Strength.PROVED, reason))
-            yield Lemma(regime, "upper", Bound(upper, Strength.PROVED, reason), learner)
-
-    def __repr__(self) -> str:
-        return f"CubicalPath(dim={self.dim}, depth={self.depth}, eta={self.eta})"
-
-
-def path_agent(family: CubicalPath, *, frugal: bool = False) -> Agent:
-    """Theorem 4.1(i): exact with 2^d L queries, or, if `frugal`, with (2^d - 1) L."""
-    if not isinstance(family, CubicalPath):
-        raise TypeError(f"family must be a CubicalPath, got {family!r}")
-    return path_learners.descending_agent(family.cubes, family.depth, frugal=frugal)

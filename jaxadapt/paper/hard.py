@@ -18,10 +18,23 @@ from jaxadapt.nets.relu_net import ExactNet, ReluNet
 from jaxadapt.runtime.arguments import Floats, whole_number
 from jaxadapt.runtime.precision import PrecisionError, array_module, require_bits, under_transform
 
+MAX_FOLDS, MAX_RESOLUTION = 52, 24
+
 
 @dataclass(frozen=True, eq=False)
 class Defeat:
-    """An input `u` at which a network misses a hard function by `error`, in exact arithmetic."""
+    """Where a network misses a hard function, from `HardFunction.defeat`.
+
+    Attributes:
+        u: The input.
+        prediction: The network's value there, in exact arithmetic.
+        target: The hard function's.
+        error: Their distance, at least 1/2.
+
+    >>> from jaxadapt import nets
+    >>> Tent(4).defeat(nets.affine([[0.0]], [0.5])).error
+    Fraction(1, 2)
+    """
 
     u: Floats
     prediction: Fraction
@@ -33,7 +46,18 @@ class Defeat:
 
 
 class HardFunction(ABC):
-    """A function of `u[0]` in [0, 1] that joins bits at the multiples of 2^-resolution."""
+    """The base of `Tent` and `RandomTable`: evenly spaced bits along `u[0]`, joined linearly.
+
+    Call it on a point `u` of the unit cube. Too narrow a float type raises `PrecisionError`.
+
+    Attributes:
+        resolution: The bits stand at the multiples of 2^-resolution.
+        max_weights: The largest size of network that `certificate` proves it hard for.
+
+    >>> hard = hard_for(20)
+    >>> hard.certificate(20).value, float(hard([hard.preimage(0.375)]))
+    (0.5, 0.375)
+    """
 
     resolution: int
 
@@ -86,8 +110,8 @@ class HardFunction(ABC):
             raise ValueError(
                 f"net has size {net.size}, and {self} is certified only up to {self.max_weights}"
             )
-        # The network is right on too few stretches to be right at many nodes. A golden stride
-        # visits every node and spreads evenly, so it meets a wrong one within a few steps.
+        # The network is right on too few stretches to be right at many nodes. A golden-ratio
+        # stride visits every node evenly, so it meets a wrong one within a few steps.
         exact, last = ExactNet(net), 2**self.resolution
         stride = (math.isqrt(5 * last**2) - last) // 2 | 1
         for step in range(-1, last):
@@ -113,9 +137,6 @@ def is_onto(hard: object) -> TypeGuard[HardFunction]:
     return isinstance(hard, HardFunction) and hard.onto
 
 
-MAX_FOLDS = 52
-
-
 def fold(t: Any) -> Any:
     """The tent map. In this form it is exact in floats, unlike 1 - |2t - 1|."""
     return 2 * array_module().minimum(t, 1 - t)
@@ -123,7 +144,13 @@ def fold(t: Any) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class Tent(HardFunction):
-    """The tent map applied `folds` times to `u[0]`.
+    """The tent map applied `folds` times to `u[0]`: too many monotone pieces for a small network.
+
+    Args:
+        folds: From 0 to 52.
+
+    Raises:
+        PrecisionError: `folds` is more than float64 resolves.
 
     >>> float(Tent(2)([0.125])), Tent(12).max_weights
     (0.5, 32)
@@ -170,9 +197,6 @@ class Tent(HardFunction):
         return f"Tent({self.folds})"
 
 
-MAX_RESOLUTION = 24
-
-
 def enough_bits(bits: int, weights: int) -> bool:
     """Whether so many random bits are hard for `weights`, except with probability 2^-64."""
     patterns = (weights - 1) // 2 + math.log2(8 * math.e * bits * (weights + 1))
@@ -183,7 +207,18 @@ class RandomTable(HardFunction):
     """2^resolution + 1 random bits, joined linearly along `u[0]`.
 
     The bits come from the operating system. Keep `to_hex()` with any result that rests on them.
-    With a `seed`, or read back by `from_hex`, nothing vouches for them: hardness is an assumption.
+
+    Args:
+        resolution: From 7 to 24.
+        seed: Draw the bits from this instead. Then, as after `from_hex`, nothing vouches for them,
+            and hardness is an assumption.
+
+    Raises:
+        ValueError: `resolution` is out of range.
+
+    >>> table = RandomTable(8)
+    >>> table.max_weights, RandomTable.from_hex(table.to_hex()).to_hex() == table.to_hex()
+    (9, True)
     """
 
     def __init__(self, resolution: int, *, seed: int | None = None) -> None:
@@ -247,9 +282,17 @@ class RandomTable(HardFunction):
 
 
 def hard_for(weights: int, *, chained: int = 1) -> HardFunction:
-    """The simplest function that is hard for `weights`: a `Tent` if float64 holds one, or a table.
+    """The simplest function that every network of a given size misses by 1/2 (Remark 3.4).
 
-    With `chained`, it is hard for that many such networks which read each other's results.
+    Args:
+        weights: The networks' size m.
+        chained: Make it hard for this many such networks, which read each other's results.
+
+    Returns:
+        A `Tent` if float64 holds one, and otherwise a fresh `RandomTable`.
+
+    Raises:
+        ValueError: The table would need over 2^24 bits, at about 5,700 weights in all.
 
     >>> hard_for(131), hard_for(31, chained=3)
     (Tent(52), Tent(45))

@@ -25,6 +25,9 @@ MAX_QUERIES = 1024
 _ADDRESS_STEP = Fraction(1, 2**36)
 """Chosen addresses are multiples of this, so that their preimages are exact floats."""
 
+Formula = Callable[[Sequence[Signal], Sequence[Signal]], Signal]
+"""From each hat's height, and the distance of x from it in half-widths, to the prediction."""
+
 
 @dataclass(frozen=True)
 class Hats:
@@ -52,13 +55,14 @@ class Hats:
         """Whether the moving hat can avoid any `queries` fixed points: they cover too little."""
         return 2 * Fraction(self.delta) * queries < Fraction(1, 3)
 
-    def value(self, heights: Any, address: Any, height: Any, x: Any) -> Any:
+    def value(self, heights: Any, address: Any, height: Any, x: jax.Array) -> jax.Array:
         """Static hats of `heights`, and one of `height` at `address`."""
 
-        def hat(centre: Any) -> Any:
+        def hat(centre: Any) -> jax.Array:
             return jnp.maximum(1 - abs(x - centre) / self.delta, 0)
 
-        return heights @ hat(self.nodes[:-1]) + height * hat(address)
+        value: jax.Array = heights @ hat(self.nodes[:-1]) + height * hat(address)
+        return value
 
     def unvisited(self, points: Floats) -> list[int]:
         """The static hats that are 0 at all of `points`, decided exactly."""
@@ -82,12 +86,12 @@ class Hats:
         return sorted(free)
 
 
-def checked_hard(hard: Callable[[Any], Any], dim: int) -> Callable[[Any], Any]:
+def checked_hard(hard: Callable[[jax.Array], Any], dim: int) -> Callable[[Any], Any]:
     """`hard`, checked to return a scalar and, on a sample of the unit cube, one in [0, 1]."""
     if not callable(hard):
         raise TypeError(f"hard must be a function of the unit cube, such as Tent(12), got {hard!r}")
 
-    def scalar(u: Any) -> Any:
+    def scalar(u: jax.Array) -> Any:
         return returned("hard", hard, hard(u), ())
 
     if not isinstance(hard, HardFunction):
@@ -97,10 +101,6 @@ def checked_hard(hard: Callable[[Any], Any], dim: int) -> Callable[[Any], Any]:
             point, value = points[outside][0], values[outside][0]
             raise ValueError(f"hard must map into [0, 1], but gives {value} at {point}")
     return scalar
-
-
-Formula = Callable[[Sequence[Signal], Sequence[Signal]], Signal]
-"""From each hat's height, and the distance of x from it in half-widths, to the prediction."""
 
 
 def predictor(hats: Hats, formula: Formula) -> ReluNet:

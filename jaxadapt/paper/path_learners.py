@@ -6,15 +6,23 @@ from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxadapt.core.learners import Agent, Context, InContext, Learner
+from jaxadapt.core.learners import Agent, Context, InContext
 from jaxadapt.nets.building import NetworkTooLarge, Signal, network, relu, total, weighted_sum
 from jaxadapt.nets.gadgets import bump
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.clock import require_time
 from jaxadapt.runtime.precision import array_module
+
+MAX_NETWORKS = 1024
+MAX_FIXED_QUERIES = 2**20
+_ALWAYS_BUILT = 32
+"""An agent of so few queries takes a moment to build, so the clock does not stop it."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +84,6 @@ class Cubes:
         return (unknown if stacks else min(unknown, 1)) / 2, unknown / 2
 
 
-MAX_NETWORKS = 1024
-MAX_FIXED_QUERIES = 2**20
-
-
 def descending_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent:
     """Query the centres of the current cube's children; if `frugal`, all but the last."""
     if cubes.children * levels > MAX_NETWORKS:
@@ -90,17 +94,19 @@ def descending_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent:
     probes = cubes.children - frugal
     budget = probes * levels
 
-    def net(formula: Callable[[_Transcript], Any], answered: int, extra: int = 0) -> ReluNet:
+    def net(formula: Callable[[_Formulas], Any], answered: int, extra: int = 0) -> ReluNet:
+        if budget > _ALWAYS_BUILT:
+            require_time()
         inputs = answered * (cubes.dim + 1) + extra
-        return network(lambda v: formula(_Transcript(cubes, probes, v)), inputs, nonnegative=True)
+        return network(lambda v: formula(_Formulas(cubes, probes, v)), inputs, nonnegative=True)
 
     # The predictor is the largest, so it comes first: a refusal wastes no work.
-    predict = net(partial(_Transcript.prediction, levels=levels), budget, cubes.dim)
-    query = [net(partial(_Transcript.query, position=n), n) for n in range(1, budget)]
+    predict = net(partial(_Formulas.prediction, levels=levels), budget, cubes.dim)
+    query = [net(partial(_Formulas.query, position=n), n) for n in range(1, budget)]
     return Agent(0.5 + cubes.directions(0) / 4, query, predict, budget)
 
 
-class _Transcript:
+class _Formulas:
     """The agent's formulas. Its only memory is the context: past queries reveal past centres."""
 
     def __init__(self, cubes: Cubes, probes: int, inputs: Sequence[Signal]) -> None:
@@ -149,21 +155,6 @@ class _Transcript:
         return bump(x, centre, 0.5**level, self.cubes.eta)
 
 
-def staircase_agent(cubes: Cubes, levels: int) -> Learner | None:
-    """The fewest adaptive queries that find `levels`; None if they are too many to build."""
-    if levels == 0:
-        return covering_learner(cubes, 0)
-    return buildable_agent(cubes, levels, frugal=True)
-
-
-def buildable_agent(cubes: Cubes, levels: int, *, frugal: bool) -> Agent | None:
-    """`descending_agent`, or None if it is too large to store."""
-    try:
-        return descending_agent(cubes, levels, frugal=frugal)
-    except NetworkTooLarge:
-        return None
-
-
 def covering_learner(cubes: Cubes, levels: int) -> InContext | None:
     """Fixed queries in all but the last child of every cube above `levels`; None if too many."""
     if cubes.queries_for(levels, adaptive=False) > MAX_FIXED_QUERIES:
@@ -174,12 +165,12 @@ def covering_learner(cubes: Cubes, levels: int) -> InContext | None:
     paths = numbers[:, None] >> cubes.dim * np.arange(levels)[::-1] & cubes.children - 1
     paths = paths[paths[:, -1] < cubes.children - 1]
 
-    def predict(context: Context, x: Any) -> Any:
+    def predict(context: Context, x: jax.Array) -> ArrayLike:
         residuals, centre, value = context.y, 0.5, (cubes.depth - levels) / 2
         for level in range(1, levels + 1):
             # Only queries in the hidden cube have a residual, and the nearest has at least 1/2.
-            loudest = jnp.asarray(paths[:, level - 1])[residuals.argmax()]
-            child = jnp.where(residuals.max() > 0.25, loudest, cubes.children - 1)
+            largest = jnp.asarray(paths[:, level - 1])[residuals.argmax()]
+            child = jnp.where(residuals.max() > 0.25, largest, cubes.children - 1)
             centre += cubes.directions(child) * 0.5 ** (level + 1)
             residuals -= cubes.bump(level, centre, context.x)
             value += cubes.bump(level, centre, x)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,20 +37,32 @@ MAX_FOLDS = 24
 class PointedValue(Family):
     """Static hats of heights (address, *s), and one of height `hard(s)` at the address.
 
-    A task is `{"s": (queries - 2,), "address": ()}`. `hard` maps the unit cube to [0, 1].
+    This is equation (9). A task is `{"s": (queries - 2,), "address": ()}`.
+
+    Args:
+        queries: The number of hats N, from 3 to 1,024.
+        hard: A JAX function from the unit cube to [0, 1], such as a `HardFunction`.
+
+    Raises:
+        ValueError: `queries` is out of range, or a sample of `hard` leaves [0, 1].
+
+    >>> from jaxadapt.paper import Tent
+    >>> family, task = PointedValue(3, Tent(1)), {"s": [0.25], "address": 0.75}
+    >>> float(family(task, 0.0)), float(family(task, 0.75))
+    (0.75, 0.5)
     """
 
-    def __init__(self, queries: int, hard: Callable[[Any], Any]) -> None:
+    def __init__(self, queries: int, hard: Callable[[jax.Array], Any]) -> None:
         self.queries, self.hard = whole_number("queries", queries, 3, MAX_QUERIES), hard
         self.hats, self._height = Hats(self.queries), checked_hard(hard, self.queries - 2)
         self.delta = self.hats.delta
         tasks = {"s": Box(0, np.ones(self.queries - 2)), "address": Box(2 / 3, 1)}
         super().__init__(self._sum_of_hats, tasks, Box(0, 1))
 
-    def _sum_of_hats(self, task: Mapping[str, Any], x: Any) -> Any:
+    def _sum_of_hats(self, task: Mapping[str, jax.Array], x: jax.Array) -> jax.Array:
         return self._with_any_height({**task, "height": self._height(task["s"])}, x)
 
-    def _with_any_height(self, task: Mapping[str, Any], x: Any) -> Any:
+    def _with_any_height(self, task: Mapping[str, jax.Array], x: jax.Array) -> jax.Array:
         heights = jnp.append(task["address"], task["s"])
         return self.hats.value(heights, task["address"], task["height"], x)
 
@@ -118,19 +131,45 @@ class PointedValue(Family):
 
 
 def value_reader(family: PointedValue, queries: int | None = None) -> InContext:
-    """Theorem 4.2(i): read the task at the first `queries` nodes, and compute the hard value."""
+    """The learner of Theorem 4.2(i): read the task at the nodes, and compute the hard value.
 
-    def predict(context: Context, x: Any) -> Any:
+    Args:
+        family: The pointed value to learn.
+        queries: How many nodes to read: N, as by default, or N - 1, which is enough.
+
+    Returns:
+        An `InContext` whose error is 0. Its predictor is a function, so it has no size.
+
+    >>> from jaxadapt.paper import Tent
+    >>> value_reader(PointedValue(3, Tent(4))).points.tolist()
+    [0.0, 0.25, 0.5]
+    """
+
+    def predict(context: Context, x: jax.Array) -> Any:
         return family.fn({"address": context.y[0], "s": context.y[1 : family.queries - 1]}, x)
 
     return InContext(family.hats.nodes[:queries], predict)
 
 
 def value_agent(family: PointedValue, eps: float, *, multipliers: Multipliers = "each") -> Agent:
-    """Theorem 4.2(iv): read the address, query it, and draw the hats to within `eps`.
+    """The agent of Theorem 4.2(iv): read the address, query it, and draw the hats with networks.
 
-    With k folds in a product the error is 4^-(k+1). The paper has a multiplier for `"each"` hat.
-    One `"shared"` multiplier takes 16N + 15k + 3 parameters; `"none"` takes 9N - 5 and errs by 1/4.
+    Args:
+        family: The pointed value to learn.
+        eps: The error to stay within. With k folds in a product the error is 4^-(k+1).
+        multipliers: The paper has one for "each" hat. One "shared" multiplier takes
+            16N + 15k + 3 parameters; "none" takes 9N - 5 and errs by 1/4.
+
+    Returns:
+        An `Agent` of ReLU networks with N queries.
+
+    Raises:
+        TypeError: `family` is not a `PointedValue`.
+        ValueError: `multipliers` is unknown, or cannot reach `eps`.
+
+    >>> from jaxadapt.paper import Tent
+    >>> value_agent(PointedValue(3, Tent(4)), eps=0.25, multipliers="none").size
+    22
     """
     if not isinstance(family, PointedValue):
         raise TypeError(f"family must be a PointedValue, got {family!r}")

@@ -1,53 +1,56 @@
 """The counterexample to Theorem 4.3(iii). A refutation needs a proved upper bound, in two steps.
 
 Exact arithmetic shows that the last query lands on the spike. Given that, the address is just a
-free parameter, and `certify` bounds the predictor without unfolding the hard function.
+free parameter, and the prover bounds the predictor without unfolding the hard function.
 """
 
+from collections.abc import Iterator
 from fractions import Fraction
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxadapt.core.bounds import UNBOUNDED, Bound
-from jaxadapt.core.family import Family
-from jaxadapt.core.learners import Agent, Context, InContext
+from jaxadapt.core.learners import Agent, Context
 from jaxadapt.core.spaces import Box, Integers
-from jaxadapt.measure.worst_case import certify, worst_case
+from jaxadapt.measure.maximize import maximize
+from jaxadapt.measure.worst_case import worst_case
 from jaxadapt.nets.relu_net import ExactNet
 from jaxadapt.paper.address_spike import SHIFT, AddressSpike, shares_of
-from jaxadapt.paper.claims import Check, Claim, Status
+from jaxadapt.paper.claims import Check, Status
 from jaxadapt.paper.hard import Tent
+from jaxadapt.paper.lemmas import claim
+from jaxadapt.runtime.clock import out_of_time
 
 _SLIP = 2.0**-40
 """How far the last query may be from the address."""
 
 
-def refutation(family: AddressSpike, agent: Agent, seed: int = 0) -> Claim:
+@claim(
+    "Theorem 4.3(iii)",
+    "For any g that is hard for m, every realizable agent errs by at least 1/2.",
+    false=True,
+)
+def refutation(family: AddressSpike, agent: Agent, seed: int = 0) -> Iterator[Check]:
     """The verdict that a relay `agent` gives on the theorem, at its own size m."""
     weights, measured = agent.size or 0, worst_case(family, agent, seed=seed).lower
     admitted = family.hard.certificate(weights) if isinstance(family.hard, Tent) else None
     sizes = [] if callable(agent.query) else [net.size for net in agent.query]
     lands = admitted is not None and _lands_on_the_spike(family, agent)
-    upper = _predictor_bound(family, agent) if lands and measured < 0.5 else UNBOUNDED
-    checks = [
-        Check.guard(
-            measured < 0.5,
-            f"on {family}, an agent with query maps of sizes {sizes} and m = {weights} measures "
-            f"{measured:.6g} (about {Fraction(measured).limit_denominator(100)})",
-        ),
-        Check.guard(bool(admitted), admitted.evidence if admitted else "g is not hard for that m"),
-        Check.guard(
-            lands, f"its last query {'is' if lands else 'is not shown to be'} on the spike"
-        ),
-        Check(
-            Status.REFUTED if upper.value < 0.5 else Status.UNDECIDED,
-            f"its error is at most {upper:upper}",
-        ),
-    ]
-    statement = "For any g that is hard for m, every realizable agent errs by at least 1/2."
-    return Claim.judged("Theorem 4.3(iii)", statement, *checks, false=True)
+    provable = lands and measured < 0.5 and not out_of_time()
+    upper = _predictor_bound(family, agent) if provable else UNBOUNDED
+    yield Check.guard(
+        measured < 0.5,
+        f"on {family}, an agent with query maps of sizes {sizes} and m = {weights} measures "
+        f"{measured:.6g} (about {Fraction(measured).limit_denominator(100)})",
+    )
+    yield Check.guard(bool(admitted), admitted.evidence if admitted else "g is not hard for that m")
+    yield Check.guard(
+        lands, f"its last query {'is' if lands else 'is not shown to be'} on the spike"
+    )
+    verdict = Status.REFUTED if upper.value < 0.5 else Status.UNDECIDED
+    yield Check(verdict, f"its error is at most {upper:upper}")
 
 
 def _lands_on_the_spike(family: AddressSpike, agent: Agent) -> bool:
@@ -80,20 +83,21 @@ def _predictor_bound(family: AddressSpike, agent: Agent) -> Bound:
     """A proved bound over every address, and every offset of the queries within their hats."""
     hats, relays = family.hats, family.queries - 2
 
-    def error(task: Any, x: Any) -> Any:
-        def value(point: Any) -> Any:
-            return hats.value(task["s"], task["address"], task["bit"], point)
+    def error(point: dict[str, jax.Array]) -> jax.Array:
+        def task(x: jax.Array) -> jax.Array:
+            return hats.value(point["s"], point["address"], point["bit"], x)
 
-        static = hats.nodes[:-1] + jnp.append(0.0, task["offsets"])
-        asked = jnp.append(static, task["address"] + task["slip"])
-        return agent(Context(asked, jnp.stack([value(point) for point in asked])), x) - value(x)
+        static = hats.nodes[:-1] + jnp.append(0.0, point["offsets"])
+        asked = jnp.append(static, point["address"] + point["slip"])
+        context = Context(asked, jnp.stack([task(x) for x in asked]))
+        return jnp.abs(agent(context, point["x"]) - task(point["x"]))
 
-    tasks = {
+    space = {
         "s": family.tasks["s"],
         "bit": Integers(2),
         "address": Box(2 / 3, 1),
         "offsets": Box(0, np.full(relays, SHIFT * hats.delta)),
         "slip": Box(-_SLIP, _SLIP),
+        "x": family.domain,
     }
-    silent = InContext([], lambda context, x: 0.0)
-    return certify(Family(error, tasks, family.domain), silent, tol=0.2, seconds=120).upper_bound
+    return maximize(error, space, prove=True, tol=0.2).upper_bound  # 2/7 + 0.2 is below 1/2

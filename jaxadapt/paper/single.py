@@ -24,7 +24,17 @@ def midrange_lemma(dim: int, highest: float) -> Lemma:
 
 
 class SingleTask(Family):
-    """The tent map folded `folds` times, which a network of 6 parameters a fold computes."""
+    """A family of one task, `()`, on which adaptivity cannot help: a folded tent map on [0, 1].
+
+    Args:
+        folds: How often it is folded, from 0 to 10. A network takes 6 parameters a fold.
+
+    Raises:
+        ValueError: `folds` is out of range.
+
+    >>> float(SingleTask(folds=2)((), 0.125))
+    0.5
+    """
 
     def __init__(self, folds: int = 2) -> None:
         self.task = Tent(whole_number("folds", folds, 0, 10))
