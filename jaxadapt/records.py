@@ -90,4 +90,5 @@ def verification_record(verification: Verification) -> Record:
     return {
         "scenarios": [scenario_record(scenario) for scenario in verification.scenarios],
         "claims": [asdict(claim) for claim in verification.claims],
+        "cut_short": verification.cut_short,
     }
