@@ -5,10 +5,10 @@ sorting gives ordered values, summing gives bounded slopes, and shrinking gives 
 """
 
 from numbers import Real
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxadapt import Box, Family, Integers
 
@@ -32,6 +32,15 @@ def thresholds(count: int | None = None) -> Family:
     `count` steps take ceil(log2(count)) adaptive queries, or `count - 1` fixed ones. With any place
     allowed, no finite number of queries beats an error of 1/2.
 
+    Args:
+        count: The number of cells, or None for any place.
+
+    Returns:
+        A `Family` whose task is the cell's index, or the place.
+
+    Raises:
+        ValueError: `count` is below 1.
+
     >>> float(thresholds(16)(3, 0.25))
     1.0
     """
@@ -45,6 +54,18 @@ def ramps(slope: float = 16) -> Family:
     """Ramps from 0 to 1 on [0, 1], centred anywhere. One query on the ramp reveals the task.
 
     At slope 16, four fixed queries err by 1/2 and four adaptive ones by 1/32.
+
+    Args:
+        slope: How steeply they rise.
+
+    Returns:
+        A `Family` whose task is the ramp's centre.
+
+    Raises:
+        ValueError: `slope` is not a positive number.
+
+    >>> float(ramps(4)(0.5, 0.5625))
+    0.75
     """
     if not (isinstance(slope, Real) and 0 < float(slope) < np.inf):
         raise ValueError(f"slope must be a positive number, got {slope!r}")
@@ -55,9 +76,21 @@ def spikes(count: int = 8) -> Family:
     """A flat-topped spike of height 1 in one of `count` equal cells of [0, 1].
 
     A miss rules out one cell, so it takes `count - 1` queries, adaptive or not.
+
+    Args:
+        count: The number of cells.
+
+    Returns:
+        A `Family` whose task is the cell's index.
+
+    Raises:
+        ValueError: `count` is below 1.
+
+    >>> float(spikes(4)(1, 0.375)), float(spikes(4)(2, 0.375))
+    (1.0, 0.0)
     """
 
-    def spike(cell: Any, x: Any) -> Any:
+    def spike(cell: Array, x: Array) -> Array:
         return jnp.clip(2 - 4 * abs(x * count - cell - 0.5), 0, 1)
 
     return Family(spike, Integers(count), Box(0, 1))
@@ -68,10 +101,22 @@ def lipschitz(pieces: int = 45) -> Family:
 
     The family is convex and symmetric, so adaptivity cannot help. When 2N + 1 divides `pieces`, the
     best error with N queries is 1 / (2N + 1), as for all Lipschitz functions.
+
+    Args:
+        pieces: The number of cells, from 1 to 4,096.
+
+    Returns:
+        A `Family` whose task is the vector of slopes.
+
+    Raises:
+        ValueError: `pieces` is out of range.
+
+    >>> float(lipschitz(2)([1.0, -1.0], 0.75))
+    0.25
     """
     slopes = _cube("pieces", pieces)
 
-    def integral(slopes: Any, x: Any) -> Any:
+    def integral(slopes: Array, x: Array) -> Array:
         return slopes @ jnp.clip(x * pieces - np.arange(pieces), 0, 1) / pieces
 
     return Family(integral, slopes, Box(0, 1))
@@ -81,20 +126,39 @@ def monotone(steps: int = 4) -> Family:
     """Rising functions on [0, 1]: linear between `steps` ordered breakpoints, from 0 to 1.
 
     The function reaches k / (steps + 1) at the k-th breakpoint. Sorting the task orders them.
+
+    Args:
+        steps: The number of breakpoints, from 1 to 4,096.
+
+    Returns:
+        A `Family` whose task is the breakpoints, in any order.
+
+    Raises:
+        ValueError: `steps` is out of range.
+
+    >>> float(monotone(1)([0.25], 0.25))
+    0.5
     """
     places = Box(0, _cube("steps", steps).upper)
     levels = np.linspace(0, 1, steps + 2)
 
-    def interpolant(places: Any, x: Any) -> Any:
+    def interpolant(places: Array, x: Array) -> Array:
         return jnp.interp(x, jnp.concatenate([jnp.zeros(1), jnp.sort(places), jnp.ones(1)]), levels)
 
     return Family(interpolant, places, Box(0, 1))
 
 
 def sinusoids() -> Family:
-    """Waves a sin(w x + p) on [0, 1], with a in [1/2, 1], w in [pi, 4 pi] and any phase p."""
+    """Waves a sin(w x + p) on [0, 1], with a in [1/2, 1], w in [pi, 4 pi] and any phase p.
 
-    def wave(task: Any, x: Any) -> Any:
+    Returns:
+        A `Family` whose task is a dict of "amplitude", "frequency" and "phase".
+
+    >>> float(sinusoids()({"amplitude": 0.5, "frequency": np.pi, "phase": 0.0}, 0.5))
+    0.5
+    """
+
+    def wave(task: dict[str, Array], x: Array) -> Array:
         return task["amplitude"] * jnp.sin(task["frequency"] * x + task["phase"])
 
     tasks = {
@@ -109,6 +173,18 @@ def linear(dim: int = 4) -> Family:
     """The functions x -> w . x, with w and x in the unit ball.
 
     Fewer than `dim` queries leave a direction unseen and an error of 1, adaptive or not.
+
+    Args:
+        dim: The dimension, from 1 to 4,096.
+
+    Returns:
+        A `Family` whose tasks and inputs lie in [-1, 1]^dim, and are projected onto the ball.
+
+    Raises:
+        ValueError: `dim` is out of range.
+
+    >>> float(linear(2)([0.5, 0.0], [0.5, 0.5]))
+    0.25
     """
     cube = _cube("dim", dim)
     return Family(lambda w, x: _into_ball(w) @ _into_ball(x), cube, cube)
@@ -118,13 +194,26 @@ def sparse_linear(dim: int = 6, nonzeros: int = 1) -> Family:
     """The functions x -> w . x on [-1, 1]^dim, where w is a sum of `nonzeros` weighted axes.
 
     2 * `nonzeros` fixed queries in general position identify w, however large `dim` is.
+
+    Args:
+        dim: The dimension, from 1 to 4,096.
+        nonzeros: The number of axes in the sum, likewise.
+
+    Returns:
+        A `Family` whose task is a dict of "axes" and their "weights", in [-1, 1].
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    >>> float(sparse_linear(3)({"axes": [2], "weights": [0.5]}, [0.0, 0.0, 1.0]))
+    0.5
     """
     cube, weights = _cube("dim", dim), _cube("nonzeros", nonzeros)
     tasks = {"axes": Integers(dim, weights.shape), "weights": weights}
     return Family(lambda task, x: task["weights"] @ x[task["axes"]], tasks, cube)
 
 
-def _into_ball(point: Any) -> Any:
+def _into_ball(point: Array) -> Array:
     """The nearest point of the unit ball. Unlike `norm`, this form has a derivative at 0."""
     return point / jnp.sqrt(jnp.maximum(point @ point, 1))
 

@@ -38,7 +38,23 @@ _CONSTRUCTORS: dict[str, Any] = {
 
 
 def save(path: str | os.PathLike[str], model: Storable) -> None:
-    """Write a network or a learner made of networks. A failure leaves any old file as it was."""
+    """Write a network, or a learner made of networks, to a safetensors file.
+
+    Args:
+        path: The file. A failure leaves any old one as it was.
+        model: A `ReluNet`, a `Transformer`, a `TransformerPredictor`, or an `InContext` or an
+            `Agent` whose maps are all such networks.
+
+    Raises:
+        TypeError: `model` is something else, or holds a Python function.
+        OSError: The file cannot be written.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/net.safetensors", ReluNet.from_layers([([[2.0]], [1.0])]))
+    ...     load(f"{folder}/net.safetensors")([3.0])
+    array([7.])
+    """
     target = _as_path(path)
     if not isinstance(model, Storable):
         raise TypeError(f"model must be a ReluNet, a Transformer or a learner, got {model!r}")
@@ -51,7 +67,25 @@ def save(path: str | os.PathLike[str], model: Storable) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, bit for bit. A file that has changed since is refused."""
+    """Read what `save` wrote, bit for bit. It runs no code from the file.
+
+    Args:
+        path: The file, from this version of jaxadapt or an earlier one.
+
+    Returns:
+        The network or the learner.
+
+    Raises:
+        ValueError: The file is damaged, is not jaxadapt's, or has a later format.
+        OSError: It cannot be read.
+
+    >>> import tempfile
+    >>> learner = InContext([0.5], ReluNet.from_layers([([[0.0, 1.0, 0.0]], [0.0])]))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/learner.safetensors", learner)
+    ...     load(f"{folder}/learner.safetensors").budget
+    1
+    """
     source = _as_path(path)
     data = source.read_bytes()  # once, so that the bytes that are checked are those that are used
     try:

@@ -7,14 +7,21 @@ from enum import StrEnum
 
 
 class Strength(StrEnum):
-    """How much an end of a bracket can be trusted, strongest first."""
+    """How much an end of a bracket can be trusted, strongest first. Each equals its own text.
+
+    Attributes:
+        PROVED: By enclosures that account for rounding, exact arithmetic, or a named lemma whose
+            hypotheses were checked.
+        NUMERICAL: A proof but for rounding, such as a witness recomputed in float64.
+        ESTIMATED: Sampled or assumed, so not a bound.
+
+    >>> Strength.PROVED == "proved"
+    True
+    """
 
     PROVED = "proved"
-    """Exact arithmetic, or a named lemma whose hypotheses were checked."""
     NUMERICAL = "numerical"
-    """A proof but for rounding, such as a witness recomputed in float64."""
     ESTIMATED = "estimated"
-    """Sampled, so not a bound."""
 
     @property
     def doubt(self) -> int:
@@ -28,7 +35,20 @@ def weakest(*strengths: Strength) -> Strength:
 
 @dataclass(frozen=True)
 class Bound:
-    """One end of a bracket, with the reason to believe it."""
+    """One end of a bracket, with the reason to believe it.
+
+    Args:
+        value: The end, which may be infinite.
+        strength: A `Strength`, or its text.
+        evidence: Where it comes from, in a phrase.
+
+    Raises:
+        ValueError: `value` is NaN, or `strength` is unknown.
+
+    >>> third = Bound(1 / 3, Strength.PROVED, "a lemma")
+    >>> f"{third:lower}, {third:upper}"
+    '0.333333 (proved), 0.333334 (proved)'
+    """
 
     value: float
     strength: Strength
@@ -67,7 +87,20 @@ UNBOUNDED = Bound(math.inf, Strength.ESTIMATED, "no upper bound is known")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bracket:
-    """`lower <= true value <= upper`, where the true value is that of real arithmetic."""
+    """`lower <= true value <= upper`, where the true value is that of real arithmetic.
+
+    Every measurement returns one.
+
+    Attributes:
+        lower: The lower end, as a float.
+        upper: The upper end, which is infinite if none is known.
+        lower_bound: The lower end as a `Bound`, with its strength and evidence.
+        upper_bound: Likewise.
+
+    >>> found = Bound(0.25, Strength.NUMERICAL, "a witness")
+    >>> Bracket(found, Bound(0.5, Strength.PROVED, "a lemma"))
+    [0.25 (numerical), 0.5 (proved)]
+    """
 
     lower_bound: Bound
     upper_bound: Bound

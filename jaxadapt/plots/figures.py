@@ -1,7 +1,6 @@
 """The three figures of *Adaptivity Under Realizability Constraints*, drawn from its families."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,12 +13,24 @@ from jaxadapt.paper.pointed_value import PointedValue
 from jaxadapt.plots import tasks
 from jaxadapt.plots.slices import Slice
 from jaxadapt.plots.style import BLUE, ORANGE, axes, legend
+from jaxadapt.runtime.arguments import PyTree
 
 _QUERIES, _HARD = 6, Tent(12)
 
 
 def cubical_path(*, ax: Axes | None = None) -> Axes:
-    """Figure 1: a task of the cubical-path family with d = 2 and L = 3, and its nested cubes."""
+    """Figure 1: a task of the cubical-path family with d = 2 and L = 3, and its nested cubes.
+
+    Args:
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    >>> from matplotlib.figure import Figure
+    >>> cubical_path(ax=Figure().subplots()).get_title()
+    'Cubical path: nested bumps'
+    """
     family, path = CubicalPath(dim=2, depth=3), np.array([1, 2, 1])
     ax = tasks.task(family, path, ax=ax)
     dashes = ("-", "--", ":")
@@ -35,7 +46,18 @@ def cubical_path(*, ax: Axes | None = None) -> Axes:
 
 
 def pointed_value(*, ax: Axes | None = None) -> Axes:
-    """Figure 2: a task of the pointed-value family with N = 6."""
+    """Figure 2: a task of the pointed-value family with N = 6.
+
+    Args:
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    >>> from matplotlib.figure import Figure
+    >>> pointed_value(ax=Figure().subplots()).get_title()
+    'Pointed value: an easy address, a hard height'
+    """
     family, address = PointedValue(_QUERIES, _HARD), 0.82
     task = {"s": np.array([0.35, 0.6, 0.25, 0.5]), "address": address}
     heights = ["q^*", *(f"s_{n}" for n in range(2, _QUERIES)), "g(s)"]
@@ -46,7 +68,18 @@ def pointed_value(*, ax: Axes | None = None) -> Axes:
 
 
 def address_spike(*, ax: Axes | None = None) -> Axes:
-    """Figure 3: a task of the address-spike family with N = 6."""
+    """Figure 3: a task of the address-spike family with N = 6.
+
+    Args:
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    >>> from matplotlib.figure import Figure
+    >>> address_spike(ax=Figure().subplots()).get_title()
+    'Address spike: a hard address, a hidden bit'
+    """
     family, s = AddressSpike(_QUERIES, _HARD), np.array([0.45, 0.7, 0.3, 0.6, 0.4])
     address = float(family.address(s))
     heights = [*(f"s_{n}" for n in range(1, _QUERIES)), r"\beta"]
@@ -60,7 +93,7 @@ def address_spike(*, ax: Axes | None = None) -> Axes:
 def _hats(
     ax: Axes,
     family: PointedValue | AddressSpike,
-    task: Any,
+    task: PyTree,
     address: float,
     address_name: str,
     heights: Sequence[str],

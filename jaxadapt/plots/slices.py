@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Context, Learner, predict_with
 from jaxadapt.core.spaces import Box, Region, Space, as_point
-from jaxadapt.runtime.arguments import Floats, whole_number
+from jaxadapt.runtime.arguments import Floats, Mask, PyTree, whole_number
 from jaxadapt.runtime.tracing import evaluate
 
 _SAMPLES = {1: 2049, 2: 193}
@@ -37,10 +37,10 @@ class Slice:
     def of(
         cls,
         space: Space,
-        through: Any = None,
+        through: ArrayLike | None = None,
         along: int | Sequence[int] | None = None,
         within: Box | None = None,
-        landmarks: Any = (),
+        landmarks: ArrayLike = (),
     ) -> "Slice":
         """A line also samples `through` and the `landmarks`, so it misses no spike at them."""
         domain = Region.of(space)
@@ -72,36 +72,36 @@ class Slice:
     def names(self) -> list[str]:
         return ["x" if self.domain.dim == 1 else f"x[{axis}]" for axis in self.along]
 
-    def project(self, points: Any) -> Floats:
+    def project(self, points: ArrayLike) -> Floats:
         """The coordinates in the picture of one point, or of stacked ones, as rows."""
         return np.reshape(points, (-1, self.domain.dim))[:, self.along].astype(float)
 
-    def shows(self, points: Any) -> NDArray[np.bool_]:
+    def shows(self, points: ArrayLike) -> Mask:
         """Which of `points` project into the picture."""
         lower, upper = np.array([(ticks[0], ticks[-1]) for ticks in self.ticks]).T
         places, slack = self.project(points), _ROUNDING * (upper - lower)
         return np.asarray(((places >= lower - slack) & (places <= upper + slack)).all(axis=1))
 
-    def holds(self, points: Any) -> bool:
+    def holds(self, points: ArrayLike) -> bool:
         """Whether all of `points` lie on this line or plane, rather than beside it."""
         offsets = np.reshape(points, (-1, self.domain.dim)) - self.anchor
         return not np.delete(offsets, self.along, axis=1).any()
 
-    def target(self, family: Family, task: Any) -> Floats:
+    def target(self, family: Family, task: PyTree) -> Floats:
         return self._values(family.value, family.as_task(task))
 
     def prediction(self, learner: Learner, context: Context) -> Floats:
         return self._values(lambda known, x: predict_with(learner.predict, known, x), context)
 
-    def _values(self, function: Callable[[Any, Any], Any], given: Any) -> Floats:
+    def _values(self, function: Callable[[Any, Any], Any], given: PyTree) -> Floats:
         """In float64. A plane's have a row for each sample of its second coordinate."""
         mesh = np.stack(np.meshgrid(*self.ticks), axis=-1)
         places = mesh.reshape(-1, len(self.along))
 
-        def value(given: Any, anchor: Any, place: Any) -> Any:
+        def value(given: PyTree, anchor: jax.Array, place: jax.Array) -> Any:
             return function(given, self.domain.point(anchor.at[np.array(self.along)].set(place)))
 
-        def values(given: Any, anchor: Any, batches: Any) -> Any:
+        def values(given: PyTree, anchor: jax.Array, batches: jax.Array) -> Any:
             batched = jax.vmap(value, (None, None, 0))
             return jax.lax.map(lambda batch: batched(given, anchor, batch), batches)
 

@@ -27,11 +27,29 @@ def study(
     where: Mapping[str, Any] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each run's bracket against the column `x`, from a results file or its records.
+    """Draw each run's bracket against one setting.
 
-    By default `x` is the setting with the most values, numbers first. Each combination of the
-    other settings is a series, except that seeds share one. `where` keeps the runs whose columns
-    have the given values.
+    Each combination of the other settings is a series, except that seeds share one.
+
+    Args:
+        results: A study, its results file, or the records from `study.read`.
+        x: A column, such as "learner.eps". By default the setting with the most values, numbers
+            first.
+        where: Keep only the runs whose columns have these values.
+        ax: The axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: No finished run is left, a column is unknown, or there are over 12 series.
+
+    >>> from matplotlib.figure import Figure
+    >>> run = {"status": "ok", "measure": "sweep", "upper": None}
+    >>> run |= {"lower_strength": "numerical", "upper_strength": "estimated"}
+    >>> runs = [run | {"id": n, "learner.width": n, "lower": 1 / n} for n in (1, 2, 4)]
+    >>> study(runs, ax=Figure().subplots()).get_xlabel()
+    'learner.width'
     """
     runs = _selected(_runs(results), where or {})
     finished = [run for run in runs if run["status"] == "ok"]

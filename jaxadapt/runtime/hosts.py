@@ -28,9 +28,18 @@ class OutOfStep(RuntimeError):
 
 @contextmanager
 def on_this_host() -> Iterator[None]:
-    """Use this process's devices only. It also serves as a decorator.
+    """Use only this process's devices, under `jax.distributed`. With one process it does nothing.
 
-    Work that reads the clock needs it: processes would part ways, and then wait for each other.
+    Use it when the processes make different calls, or for work that reads the clock: they would
+    stop at different steps, and then wait for each other.
+
+    Returns:
+        A context manager, which also serves as a decorator. It holds for all threads.
+
+    >>> import jaxadapt as ja
+    >>> with on_this_host():
+    ...     ja.sweep(ja.gallery.spikes(), ja.InContext([], lambda context, x: 0.0), inputs=64).lower
+    1.0
     """
     _alone.append(None)
     try:
@@ -85,7 +94,7 @@ def on_first(what: str, work: Callable[[], Value]) -> Value:
 
 
 def _exchange(what: str, number: int) -> np.ndarray:
-    """Every process's number. All meetings open with this one shape, so a mismatch is seen."""
+    """Every process's number. Every exchange opens with this shape, so a mismatch is seen."""
     opening = np.array([zlib.crc32(what.encode()), number], np.uint32)
     topics, numbers = _rows_of_all(opening).T
     if (topics != topics[0]).any():

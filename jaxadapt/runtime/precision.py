@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from jaxadapt.runtime.hosts import spans_hosts
@@ -25,7 +26,16 @@ def caller_has_x64() -> bool:
 
 
 class PrecisionError(ValueError):
-    """The working precision cannot represent what it was asked to compute."""
+    """The working precision cannot represent what it was asked to compute. It is a `ValueError`.
+
+    Leave out `dtype="float32"`, or enter `jax.enable_x64(True)` around your own transform.
+
+    >>> try:
+    ...     require_bits(np.float32(0.5), 30, "a narrow spike")
+    ... except PrecisionError as error:
+    ...     print(str(error).partition(".")[0])
+    a narrow spike needs 30 bits of precision and float32 has 23
+    """
 
 
 @dataclass(frozen=True)
@@ -98,10 +108,20 @@ def array_module() -> Any:
     return jnp if under_transform() else np
 
 
-def require_bits(x: Any, bits: int, what: str) -> None:
-    """Refuse to compute `what` unless the floats in `x` carry `bits` bits after the leading one.
+def require_bits(x: ArrayLike, bits: int, what: str) -> None:
+    """Refuse to compute in too narrow a float type.
 
     Call it in a task function whose features are finer than float32 can resolve.
+
+    Args:
+        x: An array or a tracer in the working precision, such as the task function's input.
+        bits: How many bits it must carry after the leading one: float32 has 23, and float64 52.
+        what: What needs them, for the message.
+
+    Raises:
+        PrecisionError: `x` has fewer.
+
+    >>> require_bits(np.float64(0.5), 30, "a narrow spike")
     """
     dtype = jnp.result_type(x, float) if isinstance(x, jax.Array) else np.result_type(x, 0.0)
     available = jnp.finfo(dtype).nmant  # type: ignore[no-untyped-call]
