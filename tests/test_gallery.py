@@ -3,12 +3,14 @@
 import ast
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import jaxadapt as ja
 from jaxadapt import gallery
+from jaxadapt.core.spaces import Region
 
 LINE = np.linspace(0, 1, 181)
 
@@ -21,6 +23,20 @@ def values(family, tasks, inputs=LINE):
 
 def uniform(low, *shape):
     return np.random.default_rng(0).uniform(low, 1, shape)
+
+
+@pytest.mark.parametrize("name", gallery.__all__)
+def test_a_family_gives_one_scalar_with_and_without_jit_and_is_traced_once(name):
+    family, rng = getattr(gallery, name)(), np.random.default_rng(0)
+    region = Region.of((family.tasks, family.domain))
+    jitted = jax.jit(chex.assert_max_traces(lambda *point: family(*point), n=1))
+    chex.clear_trace_counter()
+    for unit in rng.random((3, region.dim)):
+        point = region.point(region.from_unit(unit))
+        with jax.enable_x64(True):
+            value = jitted(*point)
+        chex.assert_shape(value, ())
+        chex.assert_trees_all_close(np.asarray(value), family(*point), rtol=0, atol=1e-14)
 
 
 def test_thresholds_step_in_the_middle_of_their_cells():

@@ -4,6 +4,7 @@ import os
 from itertools import pairwise
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 import jaxadapt as ja
 from jaxadapt.nets import Transformer, TransformerPredictor
+from jaxadapt.runtime.files import write_atomically
 
 RNG = np.random.default_rng(0)
 VERSION_1 = Path(__file__).parent / "data" / "agent_v1.safetensors"
@@ -56,9 +58,8 @@ def rewrite(path, tensors=(), **metadata):
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_a_model_comes_back_bit_for_bit(model, path):
     ja.save(path, model)
-    (before, shape), (after, loaded_shape) = map(jax.tree.flatten, (model, ja.load(str(path))))
-    assert shape == loaded_shape
-    assert [(a.shape, a.tobytes()) for a in before] == [(a.shape, a.tobytes()) for a in after]
+    bits = jax.tree.map(lambda leaf: leaf.view(np.uint64), [model, ja.load(str(path))])
+    chex.assert_trees_all_equal(*bits, strict=True)
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -149,6 +150,13 @@ def test_a_failed_save_keeps_the_old_file(path, monkeypatch):
         ja.save(path, MODELS["net"])
     assert path.read_bytes() == b"old"
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_no_file_is_replaced_until_all_are_written(tmp_path):
+    (first := tmp_path / "first").write_bytes(b"old")
+    with pytest.raises(FileNotFoundError, match="nowhere/second"):
+        write_atomically({first: b"new", tmp_path / "nowhere" / "second": b"new"})
+    assert (first.read_bytes(), list(tmp_path.iterdir())) == (b"old", [first])
 
 
 def test_bad_arguments_are_named(path):
