@@ -39,3 +39,9 @@ from .solvers.prover.branch_and_bound import Stop as Stop
 from .solvers.prover.rules import NoRuleError as NoRuleError
 from .storage import load as load
 from .storage import save as save
+
+# isort: split
+from .core.family import RegimeName as RegimeName
+from .regimes.comparison import Contradiction as Contradiction
+from .regimes.comparison import Regime as Regime
+from .regimes.comparison import Relation as Relation

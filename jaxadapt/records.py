@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from jaxadapt.core.bounds import Bracket, Strength
+from jaxadapt.core.bounds import CUT_SHORT, Bracket, Strength
 from jaxadapt.measure.results import Witness, plain
 from jaxadapt.paper.hard import RandomTable
 from jaxadapt.paper.theorems import Scenario
 from jaxadapt.paper.verification import Verification
-from jaxadapt.regimes.comparison import Comparison
+from jaxadapt.regimes.comparison import PAIRS, Comparison, Relation
 
 Record = dict[str, Any]
 
@@ -65,7 +65,11 @@ def comparison_record(comparison: Comparison) -> Record:
     return {
         "queries": comparison.queries,
         "weights": comparison.weights,
-        **{kind: asdict(relation) for kind, relation in comparison.relations().items()},
+        "cut_short": comparison.cut_short,
+        **{
+            kind: {"symbol": found.symbol, "strength": found.strength, "evidence": found.evidence}
+            for kind, found in comparison.relations().items()
+        },
         "regimes": {
             name: bracket_record(regime)
             | {"proved": bracket_record(regime.at_least(Strength.PROVED))}
@@ -74,9 +78,20 @@ def comparison_record(comparison: Comparison) -> Record:
         "learners": [
             {"name": name, "queries": learner.budget, "size": learner.size}
             | {"error": result.lower, "witness": witness_record(result.witness)}
+            | {"cut_short": result.cut_short}
             for name, (learner, result) in comparison.measured.items()
         ],
     }
+
+
+def comparison_line(record: Record) -> str:
+    """The relations of a `comparison_record`, on one line."""
+    titles = [
+        Relation(**record[kind], first=first, second=second).title
+        for kind, (first, second) in PAIRS.items()
+        if kind in record
+    ]
+    return ", ".join(titles + [CUT_SHORT] * record.get("cut_short", False))
 
 
 def scenario_record(scenario: Scenario) -> Record:

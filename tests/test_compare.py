@@ -1,5 +1,8 @@
 """How `compare` turns evidence into brackets and relations."""
 
+import itertools
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,18 +10,24 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import nets, paper
-from jaxadapt.regimes.comparison import Budget, Contradiction
-from jaxadapt.regimes.known_bounds import Entrant, Findings, Ledger
+from jaxadapt.records import comparison_line, comparison_record
+from jaxadapt.regimes import known_bounds
+from jaxadapt.regimes.compare import PROOF_STEPS
+from jaxadapt.regimes.comparison import Budget
+from jaxadapt.regimes.known_bounds import KnownBounds
+from jaxadapt.runtime import clock
 
 UNIT = ja.Box(0, 1)
+AMPLE = 600
+ZERO = ja.InContext([], lambda context, x: 0.0)
 
 
 def told(*facts, dim=1, at=(4, 10), asked=(4, 10)):
     """The comparison that follows from `(regime, end, value, strength)` facts alone."""
-    ledger = Ledger(ja.Family(lambda t, x: t, UNIT, ja.Box([0] * dim, 1)), seed=0)
+    known = KnownBounds(ja.Family(lambda t, x: t, UNIT, ja.Box([0] * dim, 1)), seed=0)
     lemmas = [ja.Lemma(regime, end, ja.Bound(*bound, "given")) for regime, end, *bound in facts]
-    ledger.enter(Findings(lemmas), Budget(*at))
-    return ledger.comparison(Budget(*asked))
+    known.add(lemmas, Budget(*at))
+    return known.comparison(Budget(*asked))
 
 
 def ends(comparison):
@@ -89,7 +98,7 @@ def test_an_estimate_gives_way_and_bounds_that_cross_are_an_error():
         2,
         2,
     )
-    with pytest.raises(Contradiction, match="at least 2"):
+    with pytest.raises(ja.Contradiction, match="at least 2"):
         told(("A_G", "lower", 2, "proved"), ("IC_R", "upper", 1, "numerical"))
 
 
@@ -99,18 +108,18 @@ def test_a_certificate_finds_what_the_search_missed():
             return {"zero": ja.InContext([], nets.affine([[0.0]]))}
 
     family = Needle(lambda _, x: jnp.maximum(1 - abs(x - 0.4321987) * 1e11, 0), (), UNIT)
-    ledger, budget = Ledger(family, seed=0), Budget(0, 1)
-    ledger.consult_family(budget)
-    assert str(ledger.comparison(budget)["IC_R"].upper_bound) == "0 (estimated)"
-    ledger.prove(*ledger.unproved([budget])[0], seconds=60)
-    regime = ledger.comparison(budget)["IC_R"]
+    known, budget = KnownBounds(family, seed=0), Budget(0, 1)
+    known.add_known_learners(budget)
+    assert str(known.comparison(budget)["IC_R"].upper_bound) == "0 (estimated)"
+    known.prove([budget], PROOF_STEPS)
+    regime = known.comparison(budget)["IC_R"]
     assert (regime.upper, regime.upper_bound.strength) == (pytest.approx(1, 1e-3), "proved")
 
 
 def test_curves_with_a_users_learner():
     family = paper.CubicalPath(1, 3)
     own = ja.InContext([[0.25]], lambda context, x: 0.0)
-    curve = ja.compare(family, queries=[1, 2], learners={"mine": own}, seconds=1e-3)
+    curve = ja.compare(family, queries=[1, 2], learners={"mine": own}, seconds=AMPLE)
     assert [(c["IC_G"].lower, c["A_G"].upper) for c in curve] == [(1, 1), (0.5, 0.5)]
     assert curve[0].measured["mine"][1].lower == pytest.approx(3)
     assert curve[1]["IC_G"].learner.budget == 2
@@ -125,13 +134,18 @@ def test_curves_with_a_users_learner():
         ({"queries": []}, "at least one"),
         ({"queries": 1, "weights": 0}, "weights"),
         ({"queries": 1, "seconds": 0}, "seconds"),
+        ({"queries": 1, "seconds": float("nan")}, "seconds"),
+        ({"queries": [1.5]}, "queries"),
+        ({"queries": range(10**9)}, "at most 4,096 budgets"),
+        ({"queries": 1, "candidates": 10**9}, "candidates must number at most"),
+        ({"queries": 1, "candidates": [0.5, 2]}, r"candidates\[1\]"),
         ({"queries": 1, "learners": [print]}, r"learners\[0\]"),
         ({"queries": 0, "learners": [ja.InContext([0.5], print)]}, "asks 1 queries"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        ja.compare(paper.SingleTask(), **options)
+        ja.compare(ja.gallery.thresholds(16), **options)
 
 
 def test_a_shared_offset_does_not_hide_a_gap():
@@ -164,7 +178,7 @@ def test_large_values_elsewhere_do_not_hide_a_gap():
     ids=["coarse", "absorbed", "absorbed beside a gap", "tiny", "subnormal"],
 )
 def test_a_gap_that_floats_blur_is_no_equality(fn, fixed):
-    comparison = ja.compare(steps(fn), queries=3, seconds=2)
+    comparison = ja.compare(steps(fn), queries=3, seconds=AMPLE)
     assert comparison.relation("IC_G", "A_G").symbol in "<?"
     assert comparison["IC_G"].lower <= fixed <= comparison["IC_G"].upper
     assert comparison["A_G"].lower == 0
@@ -174,7 +188,7 @@ def test_a_gap_that_floats_blur_is_no_equality(fn, fixed):
     "options", [{"candidates": [7]}, {"learners": [ja.InContext([], lambda context, x: 1e17)]}]
 )
 def test_an_absorbed_error_is_not_zero(options):
-    comparison = ja.compare(steps(lambda b, x, step: 1e17 + step), 3, seconds=2, **options)
+    comparison = ja.compare(steps(lambda b, x, step: 1e17 + step), 3, seconds=AMPLE, **options)
     assert comparison.relation("IC_G", "A_G").symbol == "?"
 
 
@@ -182,7 +196,7 @@ def test_answers_that_only_rounding_tells_apart_identify_nothing():
     def noisy(t, x):  # (x / 10)^2 and a step
         return (x / 10 + 30 * t) ** 2 - (30 * t) ** 2 - 2 * (30 * t) * (x / 10) + (x >= t)
 
-    comparison = ja.compare(ja.Family(noisy, ja.Integers(8), ja.Integers(8)), 3, seconds=2)
+    comparison = ja.compare(ja.Family(noisy, ja.Integers(8), ja.Integers(8)), 3, seconds=AMPLE)
     assert comparison.relation("IC_G", "A_G").symbol in "<?"
     assert comparison["IC_G"].at_least("numerical").upper >= 0.5
 
@@ -196,25 +210,24 @@ def test_identifying_a_task_bounds_nothing_where_it_has_no_value():
     with pytest.raises(ja.MeasurementError, match=r"at x = 0\.0"):
         ja.compare(ja.Family(lambda t, x: t / x, ja.Integers(4), ja.Box(-1, 1)), queries=1)
     between_floats = ja.Family(lambda t, x: t / (x * x - 0.3), ja.Integers(4), UNIT)
-    regime = ja.compare(between_floats, queries=1, candidates=[0.25], seconds=2)["IC_G"]
+    regime = ja.compare(between_floats, queries=1, candidates=[0.25], seconds=AMPLE)["IC_G"]
     assert regime.at_least("numerical").upper == np.inf
     assert "not proved finite" in regime.upper_bound.evidence
 
 
 @pytest.mark.parametrize(
-    ("fn", "seconds", "why"),
+    ("fn", "why"),
     [
-        (lambda x: jax.lax.lgamma(x + 1), 60, "no rule for `lgamma`"),
-        (lambda x: jax.lax.fori_loop(0, 30_000, lambda _, s: s / 2, x), 60, "20,000 operations"),
-        (jnp.sin, 0, "no time was left"),
+        (lambda x: jax.lax.lgamma(x + 1), "no rule for `lgamma`"),
+        (lambda x: jax.lax.fori_loop(0, 30_000, lambda _, s: s / 2, x), "20,000 operations"),
+        (lambda x: jnp.sin(40 * x) * jnp.cos(9 * x), "allowance of steps was spent"),
     ],
 )
-def test_a_proof_that_was_not_obtained_says_why(fn, seconds, why):
-    ledger, budget = Ledger(ja.Family(lambda _, x: fn(x), (), UNIT), seed=0), Budget(0, None)
-    entrant = Entrant("mine", ja.InContext([], lambda context, x: 0.0))
-    ledger.enter(Findings(entrants=[entrant]), budget)
-    ledger.prove(*ledger.unproved([budget])[0], seconds)
-    comparison = ledger.comparison(budget)
+def test_a_proof_that_was_not_obtained_says_why(fn, why):
+    known, budget = KnownBounds(ja.Family(lambda _, x: fn(x), (), UNIT), seed=0), Budget(0, None)
+    known.add_learner("mine", ZERO)
+    assert known.prove([budget], steps=1) == ("steps" in why)
+    comparison = known.comparison(budget)
     assert why in comparison["IC_G"].upper_bound.evidence
     assert why in str(comparison).partition("not proved for mine: ")[2]
 
@@ -253,13 +266,10 @@ def test_a_constant_table_hides_nothing():
 
 def test_a_regimes_learner_attains_its_upper_end_or_is_none():
     constant = ja.InContext([], nets.affine([[0.0]]))
-    ledger, budget = Ledger(paper.SingleTask(), seed=0), Budget(1, None)
+    known, budget = KnownBounds(paper.SingleTask(), seed=0), Budget(1, None)
     loose, tight = ja.Bound(1, "proved", ""), ja.Bound(0.5, "proved", "")
-    ledger.enter(
-        Findings([ja.Lemma("A_G", "upper", tight), ja.Lemma("IC_G", "upper", loose, constant)]),
-        budget,
-    )
-    assert [regime.learner for regime in ledger.comparison(budget).values()] == [constant, None]
+    known.add([ja.Lemma("A_G", "upper", tight), ja.Lemma("IC_G", "upper", loose, constant)], budget)
+    assert [regime.learner for regime in known.comparison(budget).values()] == [constant, None]
     assert [a.budget for a in paper.CubicalPath(1, 5).known_learners(5, 20).values()] == [5, 1]
 
 
@@ -273,11 +283,95 @@ def test_nothing_is_proved_about_an_unknown_address():
 def test_a_lemmas_learner_must_be_in_its_regime():
     agent, zero = ja.Agent(0.0, print, print, 2), ja.Bound(0, "proved", "")
     for regime, queries in (("IC_G", 2), ("A_R", 2), ("A_G", 1)):
-        findings = Findings([ja.Lemma(regime, "upper", zero, agent)])
+        lemmas = [ja.Lemma(regime, "upper", zero, agent)]
         with pytest.raises(ValueError, match="which is not in it"):
-            Ledger(paper.SingleTask(), seed=0).enter(findings, Budget(queries, 9))
+            KnownBounds(paper.SingleTask(), seed=0).add(lemmas, Budget(queries, 9))
 
 
 def test_proved_ends_print_rounded_outwards():
     bound = ja.Bound(0.4999996, "proved", "")
     assert f"{bound:lower} {bound:upper}" == "0.499999 (proved) 0.5 (proved)"
+
+
+def test_a_regime_is_a_value_that_a_string_stands_for():
+    lemma = ja.Lemma("A_R", "lower", ja.Bound(1, "proved", ""))
+    assert lemma.regime is ja.RegimeName.A_R
+    assert [(name, name.adaptive, name.realizable) for name in told()] == [
+        ("IC_G", False, False), ("A_G", True, False), ("IC_R", False, True), ("A_R", True, True),
+    ]  # fmt: skip
+    with pytest.raises(ValueError, match=r"one of \('IC_G', 'A_G', 'IC_R', 'A_R'\), got 'A'"):
+        ja.Lemma("A", "lower", lemma.bound)
+
+
+def tick(monkeypatch, step):
+    """A clock that gains `step` seconds each time that it is read. It gives the next reading."""
+    readings = itertools.count(step=step)
+    monkeypatch.setattr(clock, "monotonic", readings.__next__)
+    return readings.__next__
+
+
+STEPS = ja.Family(lambda t, x: 1.0 * (x >= t), ja.Integers(8), ja.Integers(8))
+
+
+@pytest.mark.parametrize("family", [STEPS, ja.gallery.thresholds()], ids=["finite", "sampled"])
+def test_a_run_that_finishes_is_the_same_on_a_slow_machine(family, monkeypatch):
+    now = tick(monkeypatch, 1)
+    fast = comparison_record(ja.compare(family, 2, seconds=1e9))
+    needed = now()
+    tick(monkeypatch, 1)
+    slow = comparison_record(ja.compare(family, 2, seconds=needed))
+    assert slow == fast
+    assert not slow["cut_short"]
+
+
+def test_wherever_time_runs_out_the_ends_hold_and_the_result_says_so(monkeypatch):
+    now = tick(monkeypatch, 1)
+    truth = ends(ja.compare(STEPS, 3, seconds=1e9))
+    assert truth == {"IC_G": (0.5, 0.5), "A_G": (0, 0)}
+    found = []
+    for seconds in np.linspace(0.5, now() - 3, 12):
+        comparison = ja.compare(STEPS, 3, seconds=seconds)
+        assert comparison.cut_short
+        assert str(comparison).endswith("cut short by seconds")
+        assert comparison_line(comparison_record(comparison)).endswith("cut short by seconds")
+        assert all(r.lower <= truth[name][0] <= r.upper for name, r in comparison.items())
+        found.append(comparison["A_G"].upper)
+    assert (found[0], found[-1]) == (np.inf, 0)  # what was found in time is kept
+
+
+def test_nothing_is_compiled_or_trained_after_the_deadline(monkeypatch):
+    tick(monkeypatch, 100)
+    monkeypatch.setattr("jaxadapt.regimes.compare.train_both", lambda *_, **__: pytest.fail())
+    chex.clear_trace_counter()
+    untraced = ja.InContext([], chex.assert_max_traces(lambda context, x: 0.0, n=0))
+    comparison = ja.compare(paper.CubicalPath(1, 3), 1, 9, learners={"mine": untraced})
+    assert (comparison["IC_G"].lower, comparison.measured, comparison.cut_short) == (1, {}, True)
+    assert "before it was measured" in comparison.unproved["mine"]
+
+
+def test_a_search_that_was_cut_short_gives_no_upper_end(monkeypatch):
+    def late(*arguments, **options):
+        tick(monkeypatch, 100)
+        clock.monotonic()
+        return ja.worst_case(*arguments, **options)
+
+    monkeypatch.setattr(clock, "monotonic", lambda: 0)
+    monkeypatch.setattr(known_bounds, "worst_case", late)
+    comparison = ja.compare(ja.gallery.ramps(), 2, learners={"mine": ZERO})
+    assert comparison.measured["mine"][1].cut_short
+    assert comparison_record(comparison)["learners"][0]["cut_short"]
+    assert (comparison["A_G"].upper, comparison["A_G"].learner) == (np.inf, None)
+    assert "gives no upper end" in comparison.unproved["mine"]
+
+
+def test_an_estimate_says_that_no_time_was_left_for_its_proof(monkeypatch):
+    def last(*arguments, **options):
+        result = ja.worst_case(*arguments, **options)
+        monkeypatch.setattr(clock, "monotonic", lambda: 100)
+        return result
+
+    monkeypatch.setattr(clock, "monotonic", lambda: 0)
+    monkeypatch.setattr(known_bounds, "worst_case", last)
+    comparison = ja.compare(ja.gallery.ramps(), 2, learners={"mine": ZERO})
+    assert str(comparison["IC_G"].upper_bound) == "1 (estimated)"
+    assert "not proved for mine: no time was left" in str(comparison)

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-import math
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,26 +11,31 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import gallery, paper
-from jaxadapt.regimes.general import finite, general_findings
+from jaxadapt.regimes.comparison import Budget
+from jaxadapt.regimes.general import continuous, decision_trees, fixed_queries, general_rounds
+from jaxadapt.regimes.known_bounds import KnownBounds
+from jaxadapt.runtime import clock
 
 AMPLE = 600
 
 
-def findings(family, budgets, candidates=None, seconds=AMPLE):
-    return general_findings(family, budgets, candidates=candidates, seconds=seconds, seed=0)
+def solved(family, budgets, candidates=None):
+    """What the general solvers alone say at each budget, which spares the certificates."""
+    known = KnownBounds(family, seed=0)
+    list(general_rounds(known, list(budgets), candidates))
+    return [known.comparison(Budget(budget, None)) for budget in budgets]
 
 
-def lower(found, regime):
-    return max((m.bound.value for m in found.lemmas if m.regime == regime), default=0)
+def lowers(comparison):
+    return tuple(regime.lower for regime in comparison.values())
 
 
-def strengths(found):
-    return {lemma.bound.strength for lemma in found.lemmas}
+def uppers(comparison):
+    return tuple(regime.upper for regime in comparison.values())
 
 
-def named(found, words):
-    (entrant,) = (entrant for entrant in found.entrants if words in entrant.name)
-    return entrant
+def strengths(comparison):
+    return {regime.lower_bound.strength for regime in comparison.values() if regime.lower}
 
 
 def table_family(table):
@@ -68,44 +73,68 @@ def brute_force(table, budget):
     return fixed, adaptive(everyone, budget)
 
 
+def error_by_rollouts(table, learner):
+    """The worst error, from running the learner on every task as a user would."""
+    family, (tasks, inputs) = table_family(table), map(jnp.arange, table.shape)
+
+    def predictions(task):
+        context = ja.rollout(family, learner, task)
+        return jax.vmap(lambda x: learner(context, x))(inputs)
+
+    return abs(jax.jit(jax.vmap(predictions))(tasks) - table).max()
+
+
 @pytest.mark.parametrize("seed", range(12))
-def test_both_brackets_close_on_the_brute_force_optimum(seed, monkeypatch):
-    monkeypatch.setattr(finite.Midrange, "follows_plan", lambda *_: True)  # spares compilations
+def test_both_brackets_close_on_the_brute_force_optimum(seed):
     table = random_table(seed)
-    for budget, found in findings(table_family(table), range(7)).items():
-        best = brute_force(table, budget)
-        assert (lower(found, "IC_G"), lower(found, "A_G")) == best
-        assert tuple(entrant.error.value for entrant in found.entrants) == best
+    curve = solved(table_family(table), range(7))
+    for budget, found in enumerate(curve):
+        assert lowers(found) == uppers(found) == brute_force(table, budget)
         assert strengths(found) <= {"numerical"}
-        assert all(entrant.learner.budget <= budget for entrant in found.entrants)
+        assert all(regime.learner.budget <= budget for regime in found.values())
+        assert not found.measured  # each learner followed its plan
+    fixed, adaptive = curve[1 + seed % 4].values()
+    assert (type(fixed.learner), type(adaptive.learner)) == (ja.InContext, ja.Agent)
+    for regime in fixed, adaptive:
+        assert error_by_rollouts(table, regime.learner) == regime.upper
 
 
-def test_learners_have_the_errors_claimed_for_them():
-    family = table_family(random_table(3))
-    fixed, agent = findings(family, [3])[3].entrants
-    assert (type(fixed.learner), type(agent.learner)) == (ja.InContext, ja.Agent)
-    for entrant in (fixed, agent):
-        assert (
-            ja.sweep(family, entrant.learner, tasks=14, inputs=9).lower == entrant.error.value > 0
-        )
+def test_rounds_of_more_effort_close_what_the_first_leaves_open(monkeypatch):
+    monkeypatch.setattr(decision_trees, "_NODES", 1)
+    monkeypatch.setattr(fixed_queries, "_PROGRAMS", 1)
+    table = random_table(3)
+    known, best = KnownBounds(table_family(table), seed=0), brute_force(table, 3)
+    rounds = general_rounds(known, [3], None)
+    next(rounds)
+    assert lowers(known.comparison(Budget(3, None))) != best
+    list(rounds)
+    found = known.comparison(Budget(3, None))
+    assert lowers(found) == uppers(found) == best
 
 
-def test_a_learner_that_strays_from_its_plan_gets_no_error(monkeypatch):
-    monkeypatch.setattr(finite.Walk, "__call__", lambda self, context, n: self.points[0])
-    fixed, agent = findings(gallery.thresholds(4), [3])[3].entrants
-    assert (fixed.error.value, agent.error) == (0, None)
+def test_a_learner_that_strays_from_its_plan_is_measured(monkeypatch):
+    monkeypatch.setattr(decision_trees.FlatTree, "__call__", lambda self, *_: self.points[0])
+    (found,) = solved(table_family(1.0 * np.tri(4)), [2])
+    ((agent, result),) = found.measured.values()
+    assert (type(agent), lowers(found)[1]) == (ja.Agent, 0)
+    assert result.lower >= found["A_G"].upper == 0.5
 
 
 def test_sixteen_steps_need_four_adaptive_queries_and_fifteen_fixed():
-    curve = ja.compare(gallery.thresholds(16), queries=[3, 4, 14, 15])
+    curve = ja.compare(gallery.thresholds(16), queries=[3, 4, 14, 15], seconds=AMPLE)
     assert [c["A_G"].lower for c in curve] == [0.5, 0, 0, 0]
     assert [c["IC_G"].lower for c in curve] == [0.5, 0.5, 0.5, 0]
     assert [c.relation("IC_G", "A_G").symbol for c in curve] == ["=", "<", "<", "="]
     assert curve[1].relation("IC_G", "A_G").strength == "estimated"
 
     family, agent = gallery.thresholds(16), curve[1]["A_G"].learner
-    guess = jax.jit(lambda task, x: agent(ja.rollout(family, agent, task), x))  # in float32
-    assert [float(guess(task, 0.5)) for task in range(16)] == [1] * 8 + [0] * 8
+
+    def guess(task):
+        return agent(ja.rollout(family, agent, task), 0.5)
+
+    expected = 1.0 * (np.arange(16) < 8)
+    chex.assert_trees_all_equal(np.array([guess(task) for task in range(16)]), expected)
+    chex.assert_trees_all_equal(jax.jit(jax.vmap(guess))(jnp.arange(16)), expected)  # in float32
 
 
 @pytest.mark.parametrize("count", [8, 40])
@@ -115,31 +144,32 @@ def test_disjoint_spikes_need_all_but_one_query_either_way(count):
         ja.Integers(count),
         ja.Box(0, 1),
     )
-    short, enough = findings(hats, [count - 2, count - 1]).values()
-    assert [lower(short, "IC_G"), lower(short, "A_G")] == pytest.approx([0.5, 0.5], abs=1e-9)
-    assert [entrant.error.value for entrant in enough.entrants] == [0, 0]
+    short, enough = solved(hats, [count - 2, count - 1])
+    assert lowers(short) == pytest.approx([0.5, 0.5], abs=1e-9)
+    assert uppers(enough) == (0, 0)
 
 
 @pytest.mark.parametrize(("dim", "depth"), [(1, 4), (2, 3)])
 def test_the_path_family_gives_its_staircases(dim, depth):
     path, children = paper.CubicalPath(dim, depth), 2**dim - 1
     fixed_steps = [children * 2 ** (dim * level) for level in range(depth)]
-    curve = findings(ja.Family(path.fn, path.tasks, path.domain), range(fixed_steps[-1] + 1))
-    for budget, found in curve.items():
-        assert lower(found, "A_G") == pytest.approx(max(0, depth - budget // children) / 2)
-        assert lower(found, "IC_G") == pytest.approx(sum(budget < n for n in fixed_steps) / 2)
-    assert curve[children * depth].entrants[1].error.value == 0
-    assert curve[fixed_steps[-1]].entrants[0].error.value == 0
-    between = curve[children].entrants[0].learner
-    assert ja.sweep(path, between, tasks=64, inputs=512).lower == pytest.approx((depth - 1) / 2)
+    curve = solved(ja.Family(path.fn, path.tasks, path.domain), range(fixed_steps[-1] + 1))
+    for budget, found in enumerate(curve):
+        best = sum(budget < n for n in fixed_steps) / 2, max(0, depth - budget // children) / 2
+        assert lowers(found) == pytest.approx(best)
+        assert uppers(found) == pytest.approx(best)
+    assert curve[children * depth]["A_G"].at_least("numerical").upper == 0
+    assert curve[fixed_steps[-1]]["IC_G"].at_least("numerical").upper == 0
 
 
 def test_a_lower_end_is_numerical_only_if_every_query_was_a_candidate():
     family = table_family(np.eye(4))
-    assert strengths(findings(family, [1], candidates=[3, 2, 1, 0])[1]) == {"numerical"}
-    some = findings(family, [3], candidates=[0, 1, 1, 0])[3]
-    assert (lower(some, "A_G"), strengths(some)) == (0.5, {"estimated"})
-    assert set(some.entrants[0].learner.points) == {0, 1}
+    assert strengths(*solved(family, [1], candidates=[3, 2, 1, 0])) == {"numerical"}
+    none, some = solved(family, [0, 3], candidates=[0, 1, 1, 0])
+    assert (lowers(some), strengths(some)) == ((0.5, 0.5), {"estimated"})
+    assert strengths(none) == {"numerical"}
+    (enough,) = solved(family, [3], candidates=[0, 1, 3, 0])
+    assert set(enough["IC_G"].learner.points) == {0, 1, 3}
 
 
 @pytest.mark.parametrize(
@@ -152,35 +182,29 @@ def test_a_lower_end_is_numerical_only_if_every_query_was_a_candidate():
     ids=["saturated", "rounded", "absorbed"],
 )
 def test_answers_that_only_floats_confuse_give_an_estimate(family):
-    assert strengths(findings(family, [1])[1]) == {"estimated"}
+    assert strengths(*solved(family, [1])) == {"estimated"}
 
 
 def test_a_single_task_needs_no_queries():
-    found = findings(ja.Family(lambda _, x: x * x, (), ja.Box(0, 1)), [2])[2]
-    assert not found.lemmas
-    assert [(e.learner.budget, e.error.value) for e in found.entrants] == [(0, 0), (0, 0)]
-
-
-def test_without_time_nothing_is_claimed():
-    found = findings(table_family(random_table(3)), [3], seconds=1e-9)[3]
-    assert not found.lemmas
-    assert [entrant.error for entrant in found.entrants] == [None, None]
+    (found,) = solved(ja.Family(lambda _, x: x * x, (), ja.Box(0, 1)), [2])
+    assert [(r.learner.budget, r.lower, r.upper) for r in found.values()] == [(0, 0, 0)] * 2
 
 
 def test_nothing_beats_a_half_on_continuous_thresholds():
-    family = gallery.thresholds()
-    for found in findings(family, [4, 12]).values():
-        assert lower(found, "IC_G") == 0.5 >= lower(found, "A_G")
-        assert all(entrant.error is None for entrant in found.entrants)  # a sample bounds nothing
-    assert named(found, "constant").learner(ja.Context([], []), 0.3) == 0.5
+    few, many = solved(gallery.thresholds(), [4, 12])
+    assert lowers(few) == uppers(few) == uppers(many) == (0.5, 0.5)
+    assert many["IC_G"].lower == 0.5
+    # Twelve answers single out every sampled task, but a sample bounds nothing from above.
+    assert many["A_G"].at_least("numerical").upper == np.inf
+    assert many["A_G"].learner(ja.Context([], []), 0.3) == 0.5
 
 
 def test_an_agent_finds_the_ramp_that_fixed_queries_miss():
     family = gallery.ramps(16)
-    found = findings(family, [4])[4]
-    error = ja.sweep(family, named(found, "decision tree").learner, tasks=4096, inputs=256).lower
-    assert 0.02 < lower(found, "A_G") <= 1 / 32 <= error < 0.06
-    assert lower(found, "IC_G") == pytest.approx(0.5, abs=0.01)
+    fixed, adaptive = solved(family, [4])[0].values()
+    error = ja.sweep(family, adaptive.learner, tasks=4096, inputs=256).lower
+    assert 0.02 < adaptive.lower <= 1 / 32 <= error < 0.06
+    assert fixed.lower == pytest.approx(0.5, abs=0.01)
 
 
 def test_an_agent_is_built_where_one_answer_singles_out_a_sampled_task():
@@ -188,9 +212,11 @@ def test_an_agent_is_built_where_one_answer_singles_out_a_sampled_task():
         return task[1] * jnp.clip(16 * (x - task[0]) + 0.5, 0, 1)
 
     family = ja.Family(ramp, ja.Box([0, 0.5], [1, 1]), ja.Box(0, 1))
-    found = findings(family, [8])[8]
-    assert lower(found, "IC_G") > 0.4
-    assert ja.sweep(family, named(found, "rough tree").learner, tasks=512, inputs=256).lower < 0.05
+    fixed, adaptive = solved(family, [8])[0].values()
+    assert fixed.lower > 0.4
+    agents = [lemma.learner for lemma in adaptive.evidence if lemma.learner]
+    (agent,) = (agent for agent in agents if isinstance(agent.query, decision_trees.FlatTree))
+    assert ja.sweep(family, agent, tasks=512, inputs=256).lower < 0.05
 
 
 @pytest.mark.parametrize(
@@ -199,26 +225,25 @@ def test_an_agent_is_built_where_one_answer_singles_out_a_sampled_task():
     ids=["lipschitz", "linear"],
 )
 def test_adaptivity_cannot_help_on_a_convex_symmetric_family(family, budget, theory):
-    found = findings(family, [budget])[budget]
-    assert [lower(found, "IC_G"), lower(found, "A_G")] == pytest.approx([theory, theory])
+    (found,) = solved(family, [budget])
+    assert lowers(found) == pytest.approx([theory, theory])
     assert strengths(found) == {"estimated"}
-    measured = ja.sweep(family, named(found, "fixed").learner, tasks=2048, inputs=256).lower
+    measured = ja.sweep(family, found["IC_G"].learner, tasks=2048, inputs=256).lower
     assert measured == pytest.approx(theory, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "error", "message"),
-    [
-        ({"budgets": [-1]}, ValueError, "queries"),
-        ({"budgets": [1.5]}, TypeError, "queries"),
-        ({"budgets": []}, ValueError, "budgets"),
-        ({"budgets": range(10**9)}, ValueError, "budgets"),
-        ({"seconds": 0}, ValueError, "seconds"),
-        ({"seconds": math.nan}, ValueError, "seconds"),
-        ({"candidates": 10**9}, ValueError, "candidates must number at most"),
-        ({"candidates": [0.5, 2]}, ValueError, r"candidates\[1\]"),
-    ],
-)
-def test_bad_and_oversize_requests_are_refused(arguments, error, message):
-    with pytest.raises(error, match=message):
-        findings(gallery.thresholds(16), **{"budgets": [1], **arguments})
+@pytest.mark.parametrize("finished", [0, 1])
+def test_an_estimate_counts_only_the_searches_that_finished(finished, monkeypatch):
+    climb, calls = continuous.climb, itertools.count()
+
+    def late(*arguments, **options):
+        if next(calls) == finished:
+            monkeypatch.setattr(clock, "monotonic", lambda: 100)
+        return climb(*arguments, **options)
+
+    monkeypatch.setattr(clock, "monotonic", lambda: 0)
+    monkeypatch.setattr(continuous, "climb", late)
+    comparison = ja.compare(gallery.linear(2), 1)
+    assert comparison.cut_short
+    assert comparison["IC_G"].lower == pytest.approx(finished)
+    assert ("the best of 1 sets" in comparison["IC_G"].lower_bound.evidence) == bool(finished)

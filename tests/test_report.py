@@ -82,6 +82,7 @@ def test_names_and_evidence_stay_text(tmp_path):
     regime = replace(comparison["A_G"], lower_bound=ja.Bound(0, "proved", MARKUP))
     regimes = comparison.regimes | {"A_G": replace(regime, upper_bound=UNBOUNDED)}
     comparison = replace(comparison, regimes=regimes, measured={MARKUP: (learner, result)})
+    comparison = replace(comparison, unproved={"mine": MARKUP}, cut_short=True)
     claim = paper.Claim(MARKUP, MARKUP, paper.Status.REFUTED, (MARKUP, "\udc80"), False)
     verification = paper.Verification([paper.Scenario(MARKUP, family, comparison)], [claim])
 
@@ -89,8 +90,9 @@ def test_names_and_evidence_stay_text(tmp_path):
     assert "script" not in dict(page.tags)
     assert len(page.values("src")) == 2
     assert page.values("alt")[-1].startswith(MARKUP)
-    # The name and the id twice; the family, bound, learner, statement and evidence once.
-    assert page.text.count(MARKUP) == 9
+    # The name and the id twice; the family, bound, learner, obstacle, statement, evidence once.
+    assert page.text.count(MARKUP) == 10
+    assert "cut short by seconds" in page.text
     assert "Not as the manual says" in page.text
     assert "∞" in page.text
 

@@ -1,5 +1,6 @@
 """The main job, and that its verdicts change when something is broken."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from jaxadapt.paper.refutation import refutation
 from jaxadapt.paper.theorems import theorems_on
 from jaxadapt.records import to_json
 from jaxadapt.regimes.comparison import Budget
-from jaxadapt.regimes.known_bounds import Ledger
+from jaxadapt.regimes.known_bounds import KnownBounds
+from jaxadapt.runtime import clock
 
 
 def run(*arguments):
@@ -40,6 +42,7 @@ def test_the_four_scenarios(output):
     assert found == [("=", "="), ("<", "<"), ("=", "<"), ("<", "=")]
     for scenario in output["scenarios"]:
         assert scenario["general"]["strength"] == scenario["realizable"]["strength"] == "proved"
+        assert scenario["cut_short"] is False
 
 
 def test_the_brackets(output):
@@ -71,9 +74,10 @@ def test_the_claims(output):
 
 def verdicts(family, queries, weights):
     """From what the family itself knows, which spares the searches that `compare` would add."""
-    ledger, budget = Ledger(family, seed=0), Budget(queries, weights)
-    ledger.consult_family(budget)
-    claims = theorems_on(paper.Scenario("", family, ledger.comparison(budget)))
+    known, budget = KnownBounds(family, seed=0), Budget(queries, weights)
+    known.add(family.lemmas(queries, weights), budget)
+    known.add_known_learners(budget)
+    claims = theorems_on(paper.Scenario("", family, known.comparison(budget)))
     return {claim.id: claim for claim in claims}
 
 
@@ -83,6 +87,14 @@ def nudged(net, by):
     return ja.ReluNet.from_layers([*layers, (weights, bias)])
 
 
+@pytest.fixture
+def no_search(monkeypatch):
+    """`compare` only measures the family's own learners."""
+    monkeypatch.setattr("jaxadapt.regimes.compare._undecided", lambda *_: (set(), set()))
+    monkeypatch.setattr(KnownBounds, "prove", lambda *_: False)
+
+
+@pytest.mark.usefixtures("no_search")
 def test_a_wrong_weight_fails_the_command(monkeypatch):
     build = path_learners.descending_agent
 
@@ -91,15 +103,28 @@ def test_a_wrong_weight_fails_the_command(monkeypatch):
         return ja.Agent(agent.first, agent.query, nudged(agent.predict, 1e-6), agent.budget)
 
     monkeypatch.setattr(path_learners, "descending_agent", broken)
-    result = run("verify", "--scenario", "cubical-path", "--seconds", "0.01")
+    result = run("verify", "--scenario", "cubical-path", "--seconds", "600")
     assert result.exit_code == 1
     assert "Theorem 4.1(i): undecided" in result.stdout
     assert "Theorem 4.1(ii): proved" in result.stdout
 
 
+@pytest.mark.usefixtures("no_search")
 def test_steep_bumps_do_not_make_a_constant_exact():
-    result = paper.verify("cubical-path", eta=0.499999999999, seconds=0.001)
+    result = paper.verify("cubical-path", eta=0.499999999999, seconds=600)
     assert result.claim("Theorem 4.1(i)").status == "undecided"
+    assert not result.scenarios[0].comparison.cut_short
+
+
+def test_a_learner_that_there_was_no_time_for_passes_no_check(monkeypatch):
+    monkeypatch.setattr(clock, "monotonic", itertools.count(step=100).__next__)
+    result = run("verify", "--scenario", "cubical-path")
+    printed = " ".join(result.stdout.split())
+    assert result.exit_code == 1
+    assert "Theorem 4.1(i): undecided" in printed
+    assert "time ran out before the path agent was measured" in printed
+    assert "Theorem 4.1(ii): proved" in printed
+    assert "cubical path: cut short by seconds" in printed
 
 
 def test_an_agent_that_is_too_large_is_skipped(monkeypatch):
@@ -140,8 +165,9 @@ def test_a_hard_function_that_is_too_easy_proves_nothing():
     assert lemmas.hardness(paper.Tent(51), 131).status == "undecided"
 
 
+@pytest.mark.usefixtures("no_search")
 def test_without_the_repair_the_fourth_scenario_changes():
-    comparison = ja.compare(paper.counterexample()[0], queries=4, weights=31, seconds=0.01)
+    comparison = ja.compare(paper.counterexample()[0], queries=4, weights=31, seconds=600)
     assert comparison.relation("IC_R", "A_R").symbol == "<"
     assert comparison["A_R"].upper == pytest.approx(2 / 7)
 

@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jaxadapt.core.bounds import Bound, Strength
+from jaxadapt.core.bounds import CUT_SHORT, Bound, Strength
 from jaxadapt.paper.claims import Status
 from jaxadapt.paper.verification import Verification
 from jaxadapt.regimes.comparison import Comparison
@@ -37,6 +37,9 @@ def show_verification(verification: Verification) -> None:
             table.add_row(label, *row)
         table.add_section()
     console.print(table)
+    for scenario in verification.scenarios:
+        if scenario.comparison.cut_short:
+            console.print(f"{scenario.name}: {CUT_SHORT}", style="yellow")
     console.print("Brackets are on a regime's least worst-case error; a < b means that a is worse.")
     if unexpected := [claim.id for claim in verification.claims if not claim.as_documented]:
         console.print(f"Not as the manual says: {'; '.join(unexpected)}", style="bold red")
@@ -51,7 +54,10 @@ def show_comparison(title: str, comparison: Comparison) -> None:
         evidence.add_row(f"{name} >=", regime.lower_bound.evidence, style="dim")
         evidence.add_row(f"{name} <=", regime.upper_bound.evidence, style="dim")
     console.print(f"{title}: N = {comparison.queries}{weights}", style="bold")
-    console.print(table, evidence, "")
+    console.print(table, evidence)
+    for note in comparison.notes:
+        console.print(note, style="yellow")
+    console.print()
 
 
 def _table(*headers: str) -> Table:
@@ -59,15 +65,10 @@ def _table(*headers: str) -> Table:
 
 
 def _rows(comparison: Comparison) -> list[list[str]]:
-    rows, relations = [], iter(comparison.relations().values())
-    names = list(comparison)
-    for in_context, agentic in zip(names[::2], names[1::2], strict=True):
-        relation = next(relations)
-        said = (
-            f"{in_context} {relation.symbol} {agentic}",
-            relation.strength * (relation.symbol != "?"),
-        )
-        for name, words in zip((in_context, agentic), said, strict=True):
+    rows = []
+    for relation in comparison.relations().values():
+        said = {relation.first: relation.statement, relation.second: relation.qualifier}
+        for name, words in said.items():
             regime = comparison[name]
             upper, proved = (
                 _end(regime.upper_bound, "upper"),

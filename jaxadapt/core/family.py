@@ -2,64 +2,134 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from enum import StrEnum
+from typing import Any, Literal, TypeVar
 
 import jax
+from numpy.typing import ArrayLike
 
 from jaxadapt.core.bounds import Bound
 from jaxadapt.core.learners import Learner, returned
 from jaxadapt.core.spaces import Space, as_point
+from jaxadapt.runtime.arguments import PyTree
 from jaxadapt.runtime.tracing import evaluate
 
 Number = TypeVar("Number", float, jax.Array)
 
-RegimeName = Literal["IC_G", "A_G", "IC_R", "A_R"]
-"""In-context or agentic; general, or realizable by ReLU networks within the weight budget."""
 
-REGIMES: tuple[RegimeName, ...] = get_args(RegimeName)
+class RegimeName(StrEnum):
+    """A class of learners. Each is equal to its name as a string, which may stand for it.
+
+    Attributes:
+        adaptive: Whether a query may depend on earlier answers (A), or all are fixed (IC).
+        realizable: Whether learners are ReLU networks within the weight budget (R), or any
+            functions (G).
+
+    >>> RegimeName("A_G").adaptive, RegimeName.A_G.realizable, RegimeName.A_G == "A_G"
+    (True, False, True)
+    """
+
+    IC_G = "IC_G"
+    A_G = "A_G"
+    IC_R = "IC_R"
+    A_R = "A_R"
+
+    @property
+    def adaptive(self) -> bool:
+        return self in (RegimeName.A_G, RegimeName.A_R)
+
+    @property
+    def realizable(self) -> bool:
+        return self in (RegimeName.IC_R, RegimeName.A_R)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
-@dataclass(frozen=True)
+REGIMES = tuple(RegimeName)
+
+
+@dataclass(frozen=True, init=False)
 class Lemma:
-    """A bound on the best error that any learner of a regime reaches."""
+    """A bound on the least worst-case error that any learner of a regime has.
+
+    `Family.lemmas` gives them to `compare`, which takes their word, and `Regime.evidence` lists
+    all that it knew or found.
+
+    Args:
+        regime: "IC_G", "A_G", "IC_R" or "A_R". It is kept as a `RegimeName`.
+        end: "lower" or "upper".
+        bound: The value, how far it can be trusted, and why.
+        learner: For an upper end, a learner of the regime whose error is within it.
+
+    Raises:
+        ValueError: The regime or the end is unknown, the bound is negative, or a lower end has a
+            learner.
+        TypeError: `bound` is not a `Bound`.
+
+    >>> Lemma("A_G", "lower", Bound(0.5, "proved", "some spike avoids every query")).regime.adaptive
+    True
+    """
 
     regime: RegimeName
     end: Literal["lower", "upper"]
     bound: Bound
     learner: Learner | None = None
-    """For an upper end, a learner of the regime whose error is within it."""
 
-    def __post_init__(self) -> None:
-        if self.regime not in REGIMES:
-            raise ValueError(f"regime must be one of {REGIMES}, got {self.regime!r}")
-        if self.end not in ("lower", "upper"):
-            raise ValueError(f"end must be 'lower' or 'upper', got {self.end!r}")
-        if self.learner is not None and self.end == "lower":
+    def __init__(
+        self,
+        regime: str,
+        end: Literal["lower", "upper"],
+        bound: Bound,
+        learner: Learner | None = None,
+    ) -> None:
+        if regime not in REGIMES:
+            raise ValueError(f"regime must be one of {REGIMES}, got {regime!r}")
+        if end not in ("lower", "upper"):
+            raise ValueError(f"end must be 'lower' or 'upper', got {end!r}")
+        if learner is not None and end == "lower":
             raise ValueError("a lower end holds for every learner, so it takes no learner")
-        if not isinstance(self.bound, Bound):
-            raise TypeError(f"bound must be a Bound(value, strength, evidence), got {self.bound!r}")
-        if self.bound.value < 0:
-            raise ValueError(f"bound is on an error, so it must be at least 0, got {self.bound}")
+        if not isinstance(bound, Bound):
+            raise TypeError(f"bound must be a Bound(value, strength, evidence), got {bound!r}")
+        if bound.value < 0:
+            raise ValueError(f"bound is on an error, so it must be at least 0, got {bound}")
+        vars(self).update(regime=RegimeName(regime), end=end, bound=bound, learner=learner)
 
 
 @dataclass(frozen=True, eq=False)
 class Lookalikes:
-    """Two tasks said to give a learner one context, and an input where they differ.
+    """What `Family.adversary` returns: two tasks said to give a learner one context.
 
-    `proof` bounds the learner's error from below, if the family has shown in exact arithmetic or
-    by a lemma that the contexts are equal. The pair is replayed either way.
+    `indistinguishable` replays the pair, and refuses it if the learner tells the tasks apart.
+
+    Args:
+        tasks: The two tasks, each shaped like the family's `tasks`.
+        x: An input where they differ.
+        proof: A lower bound on the learner's error, if exact arithmetic or a lemma shows that the
+            contexts are equal. Without one, the pair only starts the search.
+
+    >>> Lookalikes((1, 3), x=1, proof=Bound(0.5, "proved", "no query hits either")).tasks
+    (1, 3)
     """
 
-    tasks: tuple[Any, Any]
-    x: Any
+    tasks: tuple[PyTree, PyTree]
+    x: ArrayLike
     proof: Bound | None = None
 
 
 class Family:
     """The functions `x -> fn(task, x)` on `domain`, for every task in `tasks`.
 
-    `fn` is plain JAX and returns a scalar. `tasks` is any pytree of spaces; `()` is a single task.
-    A subclass may override `adversary`, `known_learners`, `lemmas` and `relaxed`.
+    A subclass may say what it knows by overriding `adversary`, `known_learners`, `lemmas` and
+    `relaxed`.
+
+    Args:
+        fn: A plain JAX function `(task, x)` that returns a scalar. Both arguments are traced.
+        tasks: A `Box`, `Integers`, or any pytree of them. `()` is a single task.
+        domain: The `Box` or `Integers` that queries and inputs lie in.
+
+    Raises:
+        TypeError: `fn` is not callable, or `tasks` or `domain` is not made of spaces.
 
     >>> from jaxadapt import Box
     >>> lines = Family(lambda slope, x: slope * x, tasks=Box(-1, 1), domain=Box(0, 1))
@@ -67,7 +137,7 @@ class Family:
     0.05
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], tasks: Any, domain: Space) -> None:
+    def __init__(self, fn: Callable[[PyTree, Any], Any], tasks: PyTree, domain: Space) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function (task, x), got {fn!r}")
         if not all(isinstance(leaf, Space) for leaf in jax.tree.leaves(tasks)):
@@ -76,15 +146,15 @@ class Family:
             raise TypeError(f"domain must be a Box or Integers, got {domain!r}")
         self.fn, self.tasks, self.domain = fn, tasks, domain
 
-    def __call__(self, task: Any, x: Any) -> Any:
-        """The task's value at `x`."""
+    def __call__(self, task: PyTree, x: ArrayLike) -> Any:
+        """The task's value at `x`: in float64, or under a transform as a JAX array."""
         return evaluate(self.value, self.as_task(task), as_point("x", self.domain, x))
 
-    def value(self, task: Any, x: Any) -> Any:
+    def value(self, task: PyTree, x: Any) -> Any:
         """`fn` with its result checked, for use under a transform."""
         return returned("the family's fn", self.fn, self.fn(task, x), ())
 
-    def as_task(self, task: Any) -> Any:
+    def as_task(self, task: PyTree) -> PyTree:
         """`task` with each leaf an array of its space's shape and kind."""
         structure: Any
         named, structure = jax.tree.flatten_with_path(self.tasks)

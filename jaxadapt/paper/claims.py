@@ -9,12 +9,20 @@ from jaxadapt.regimes.comparison import Comparison
 
 
 class Status(StrEnum):
-    """The verdict on a claim, best first."""
+    """The verdict on a claim, best first.
+
+    Attributes:
+        PROVED: At the budgets that were checked.
+        SUPPORTED: By numerical or estimated evidence only.
+        UNDECIDED: A check failed or was cut short, or a hypothesis does not hold.
+        REFUTED: A proved bound contradicts it.
+
+    >>> Status.PROVED == "proved"
+    True
+    """
 
     PROVED = "proved"
-    """At the budgets that were checked."""
     SUPPORTED = "supported"
-    """By numerical or estimated evidence only."""
     UNDECIDED = "undecided"
     REFUTED = "refuted"
 
@@ -40,14 +48,24 @@ class Check:
 
 @dataclass(frozen=True)
 class Claim:
-    """A statement of the paper, such as "Theorem 4.2(iv)", and the verdict on it."""
+    """A statement of the paper, such as "Theorem 4.2(iv)", and the verdict on it.
+
+    Attributes:
+        id: Its name in the paper.
+        statement: What it says.
+        status: The verdict, which is that of its worst check.
+        evidence: What each check found.
+        as_documented: Whether the verdict is the one that this project's manual gives.
+
+    >>> print(Claim.judged("Lemma 1", "1 + 1 = 2.", Check.guard(1 + 1 == 2, "by addition")))
+    Lemma 1: proved
+    """
 
     id: str
     statement: str
     status: Status
     evidence: tuple[str, ...]
     as_documented: bool
-    """Whether the verdict is the one that this project's manual gives."""
 
     @classmethod
     def judged(cls, id: str, statement: str, *checks: Check, false: bool = False) -> "Claim":
@@ -96,7 +114,7 @@ def error_below(comparison: Comparison, regime: str, error: float) -> Check:
 def related(comparison: Comparison, first: str, symbol: str, second: str) -> Check:
     """Whether two regimes compare as a theorem concludes."""
     found = comparison.relation(first, second)
-    evidence = f"{first} {found.symbol} {second}: {found.evidence}"
+    evidence = f"{found.statement}: {found.evidence}"
     if found.symbol != symbol and found.strength == Strength.PROVED:
         return Check(Status.REFUTED, evidence)
     return Check.of(found.symbol == symbol, found.strength, evidence)

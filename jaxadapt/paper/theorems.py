@@ -15,14 +15,25 @@ from jaxadapt.paper.hard import HardFunction, hard_for
 from jaxadapt.paper.pointed_value import PointedValue
 from jaxadapt.paper.single import SingleTask
 from jaxadapt.regimes.compare import compare
-from jaxadapt.regimes.comparison import PROOF_SLACK, Comparison, Relation
+from jaxadapt.regimes.comparison import PROOF_SLACK, Comparison, Relation, learner_title
 from jaxadapt.regimes.two_tasks import indistinguishable
 from jaxadapt.solvers.sampling import Grid
 
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
-    """A family with its four brackets."""
+    """A family with its four brackets.
+
+    Attributes:
+        name: Such as "cubical path".
+        family: The tasks.
+        comparison: What `compare` gave, with a weight budget.
+        general: How IC_G compares with A_G.
+        realizable: How IC_R compares with A_R.
+
+    >>> Scenario("one task", SingleTask(), compare(SingleTask(), 1, 16)).realizable.title
+    'IC_R = A_R (proved)'
+    """
 
     name: str
     family: Family
@@ -220,7 +231,10 @@ def _is_hard(hard: object, weights: int | None, chained: int) -> bool:
 
 
 def _fits(comparison: Comparison, name: str) -> bool:
-    size = comparison.measured[name][0].size if name in comparison.measured else None
+    """A learner that there was no time for fails its check, not this hypothesis."""
+    if name not in comparison.measured:
+        return comparison.cut_short
+    size = comparison.measured[name][0].size
     return size is not None and size <= (comparison.weights or 0)
 
 
@@ -231,11 +245,12 @@ def _exact(comparison: Comparison, regime: str, name: str) -> tuple[Check, Check
 
 
 def _measured_below(comparison: Comparison, name: str, error: float) -> Check:
-    if name not in comparison.measured:
+    learner, result = comparison.measured.get(name, (None, None))
+    if comparison.cut_short and (result is None or result.cut_short):
+        return Check.guard(False, f"time ran out before the {name} was measured; raise seconds")
+    if learner is None or result is None:
         return Check.guard(False, f"the {name} does not fit these budgets")
-    learner, result = comparison.measured[name]
-    size = "" if learner.size is None else f" of size {learner.size}"
-    found = f"the {name}{size}, with {learner.budget} queries, measures {result.lower:.6g}"
+    found = f"the {learner_title(name, learner)} measures {result.lower:.6g}"
     return Check.guard(result.lower < error, found)
 
 

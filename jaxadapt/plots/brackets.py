@@ -11,7 +11,6 @@ from matplotlib.ticker import NullLocator
 from matplotlib.transforms import Transform
 
 from jaxadapt.core.bounds import Bound, Bracket, Strength
-from jaxadapt.core.family import REGIMES
 from jaxadapt.plots.style import BLUE, GREEN, GREY, INK, ORANGE, PINK, axes, legend, shifted
 from jaxadapt.regimes.comparison import Comparison
 
@@ -128,7 +127,20 @@ _BUDGETS = {"queries": "queries N", "weights": "weights m"}
 
 
 def regimes(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """The brackets of one `compare`, side by side, with the relations between them."""
+    """The brackets of one `compare`, side by side, with the relations between them.
+
+    Args:
+        comparison: What `compare` returns for one pair of budgets.
+        ax: The axes to draw in, by default new ones. They are returned.
+
+    Raises:
+        TypeError: It is a list. Use `against_queries` or `against_weights`.
+
+    >>> import jaxadapt as ja
+    >>> from matplotlib.figure import Figure
+    >>> regimes(ja.compare(ja.paper.SingleTask(), 1), ax=Figure().subplots()).get_xlabel()
+    'IC_G = A_G (proved)'
+    """
     if not isinstance(comparison, Comparison):
         raise TypeError(
             f"comparison must be one result of compare, got {type(comparison).__name__}. "
@@ -138,23 +150,48 @@ def regimes(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     series = {name: [(place, comparison[name])] for place, name in enumerate(names)}
     draw(ax, series, apart=True)
     ax.set_xticks(range(len(names)), names)
-    relations = [
-        f"{first} {relation.symbol} {second}" + f" ({relation.strength})" * (relation.symbol != "?")
-        for first, second, relation in zip(
-            names[::2], names[1::2], comparison.relations().values(), strict=True
-        )
-    ]
+    relations = [relation.title for relation in comparison.relations().values()]
     ax.set(xlim=(-0.5, len(names) - 0.5), xlabel=",   ".join(relations), ylabel=_ERROR)
     return _from_zero(ax, [comparison])
 
 
 def against_queries(comparisons: Iterable[Comparison], *, ax: Axes | None = None) -> Axes:
-    """Each regime's bracket against N, from `compare(family, queries=[...])`."""
+    """Each regime's bracket against N, from `compare(family, queries=[...])`.
+
+    Args:
+        comparisons: The list that `compare` returns.
+        ax: The axes to draw in, by default new ones. They are returned.
+
+    Raises:
+        TypeError: It is not a list of comparisons.
+        ValueError: They differ in their weights.
+
+    >>> import jaxadapt as ja
+    >>> from matplotlib.figure import Figure
+    >>> curve = ja.compare(ja.paper.SingleTask(), [1, 2])
+    >>> against_queries(curve, ax=Figure().subplots()).get_xlabel()
+    'queries N'
+    """
     return _against(comparisons, "queries", "weights", ax)
 
 
 def against_weights(comparisons: Iterable[Comparison], *, ax: Axes | None = None) -> Axes:
-    """Each regime's bracket against m, from `compare(family, queries=N, weights=[...])`."""
+    """Each regime's bracket against m, from `compare(family, queries=N, weights=[...])`.
+
+    Args:
+        comparisons: The list that `compare` returns.
+        ax: The axes to draw in, by default new ones. They are returned.
+
+    Raises:
+        TypeError: It is not a list of comparisons.
+        ValueError: They differ in their queries, or have no weight budget.
+
+    >>> import jaxadapt as ja
+    >>> from matplotlib.figure import Figure
+    >>> curve = ja.compare(ja.paper.SingleTask(), 1, [16, 32])
+    >>> against_weights(curve, ax=Figure().subplots()).get_xlabel()
+    'weights m, with 1 queries'
+    """
     return _against(comparisons, "weights", "queries", ax)
 
 
@@ -181,8 +218,7 @@ def _against(
     ax = axes(ax)
     series: dict[str, Series] = {
         name: [(budget, c[name]) for budget, c in zip(budgets, listed, strict=True)]
-        for name in REGIMES
-        if name in listed[0]
+        for name in listed[0]
     }
     number_axis(ax, budgets)
     draw(ax, series)

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from jaxadapt.core.bounds import UNBOUNDED, ZERO, Bound, Bracket, Strength, weakest
+from jaxadapt.core.bounds import CUT_SHORT, UNBOUNDED, ZERO, Bound, Bracket, Strength, weakest
 from jaxadapt.core.family import REGIMES, Lemma, RegimeName
-from jaxadapt.core.learners import Agent, Learner
+from jaxadapt.core.learners import Learner
 from jaxadapt.measure.results import WorstCase
-from jaxadapt.nets.relu_net import ReluNet
 
 
 class Budget(NamedTuple):
@@ -19,72 +18,11 @@ class Budget(NamedTuple):
     weights: int | None
 
 
-def regime_of(learner: Learner) -> RegimeName:
-    """The most constrained regime that holds `learner`, given enough weights."""
-    adaptive = isinstance(learner, Agent) and learner.budget > 1
-    if learner.size is not None and isinstance(learner.predict, ReluNet):
-        return "A_R" if adaptive else "IC_R"
-    return "A_G" if adaptive else "IC_G"
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """A lemma and the budget at which it holds."""
-
-    lemma: Lemma
-    budget: Budget
-
-    def carried_to(self, regime: RegimeName, budget: Budget, dim: int) -> Lemma | None:
-        """What it says about another regime and budget, on a domain of dimension `dim`.
-
-        What a smaller class of learners achieves, a larger one does too. What the larger cannot,
-        the smaller cannot either.
-        """
-        lemma = self.lemma
-        sides = (lemma.regime, self.budget), (regime, budget)
-        smaller, larger = sides if lemma.end == "upper" else sides[::-1]
-        reasons = _inclusion(*smaller, *larger, dim, lemma.learner)
-        if reasons is None:
-            return None
-        bound, learner = lemma.bound, lemma.learner
-        if reasons:
-            bound = replace(bound, evidence=f"{bound.evidence}; from {lemma.regime} by {reasons}")
-        if learner and regime.startswith("A"):
-            learner = learner.as_agent()
-        return Lemma(regime, lemma.end, bound, learner)
-
-
-def _inclusion(
-    small: RegimeName,
-    small_budget: Budget,
-    large: RegimeName,
-    large_budget: Budget,
-    dim: int,
-    learner: Learner | None,
-) -> str | None:
-    """Why every learner of the one class is matched in the other; None if it need not be."""
-    small_weights, large_weights = (
-        (budget.weights or 0) if name.endswith("R") else math.inf
-        for name, budget in ((small, small_budget), (large, large_budget))
-    )
-    if small_budget.queries > large_budget.queries or small_weights > large_weights:
-        return None
-    if small.startswith("A") and large.startswith("IC"):
-        return None
-    reasons = []
-    if small.startswith("IC") and large.startswith("A"):
-        if large.endswith("R") and _size_as_agent(learner, small_budget, dim) > large_weights:
-            return None
-        reasons.append("Proposition 4.1")
-    if small.endswith("R") and large.endswith("G"):
-        reasons.append("Remark 3.3")
-    return " and ".join(reasons)
-
-
-def _size_as_agent(learner: Learner | None, budget: Budget, dim: int) -> int:
-    """A constant query map costs a bias for each coordinate."""
-    return (learner.as_agent().size or 0) if learner else dim * (budget.queries > 1)
-
+PAIRS = {
+    "general": (RegimeName.IC_G, RegimeName.A_G),
+    "realizable": (RegimeName.IC_R, RegimeName.A_R),
+}
+"""The regimes that differ in adaptivity alone, by the name of their relation."""
 
 ROUNDING = 1e-12
 """Two numbers agree up to their rounding if they differ by this share of the larger."""
@@ -97,22 +35,45 @@ _RESOLVED = 2**10
 
 
 class Contradiction(ValueError):
-    """A lower and an upper bound cannot both be true, so a lemma or a measurement is wrong."""
+    """A lower and an upper bound cannot both be true, so a lemma or a measurement is wrong.
+
+    `compare` raises it, with the evidence for both.
+
+    >>> import jaxadapt as ja
+    >>> class Mistaken(ja.Family):
+    ...     def lemmas(self, queries, weights):
+    ...         yield Lemma("A_G", "lower", Bound(2, "proved", "one claim"))
+    ...         yield Lemma("A_G", "upper", Bound(1, "proved", "another"))
+    >>> try:
+    ...     ja.compare(Mistaken(lambda t, x: t * x, ja.Box(0, 1), ja.Box(0, 1)), queries=1)
+    ... except Contradiction as error:
+    ...     print(error)
+    A_G is at least 2 (proved) (one claim), and yet at most 1 (proved) (another)
+    """
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Regime(Bracket):
-    """A bracket on the least worst-case error that any learner of a regime has."""
+    """A bracket on the least worst-case error that any learner of a regime has.
+
+    Attributes:
+        learner: A learner that attains the upper end, or None if none was built.
+        evidence: Every bound that is known for the regime, the looser ones too.
+
+    >>> import jaxadapt as ja
+    >>> regime = ja.compare(ja.paper.SingleTask(), queries=1)["A_G"]
+    >>> regime, regime.learner.budget
+    ([0 (proved), 0 (proved)], 0)
+    """
 
     learner: Learner | None
-    """A learner that attains the upper end, if one was built."""
     evidence: tuple[Lemma, ...]
-    """Every bound that is known for it, the looser ones too."""
 
     @classmethod
     def of(
         cls, name: RegimeName, known: Sequence[Lemma], scale: float, rounding: float
     ) -> "Regime":
+        """The tightest of the `known` ends, or a stronger one that is all but as tight."""
         lemmas = _consistent(name, known, rounding)
         lower = _nearly_tightest(lemmas, "lower", rounding)[0]
         uppers = _nearly_tightest(lemmas, "upper", PROOF_SLACK * scale)
@@ -120,7 +81,7 @@ class Regime(Bracket):
         return cls(lower.bound, uppers[0].bound, learner, tuple(lemmas))
 
     def at_least(self, strength: Strength | str) -> Bracket:
-        """The tightest bracket whose ends are both at least this strong."""
+        """The tightest bracket whose ends are both at least "proved", or "numerical"."""
         doubt = Strength(strength).doubt
         strong = [lemma for lemma in self.evidence if lemma.bound.strength.doubt <= doubt]
         lowers = [ZERO, *(lemma.bound for lemma in strong if lemma.end == "lower")]
@@ -173,30 +134,89 @@ def _nearly_tightest(lemmas: Sequence[Lemma], end: str, slack: float) -> list[Le
 
 @dataclass(frozen=True)
 class Relation:
-    """`<` says that the first regime is worse, as in Definition 3.3; `?` that it is undecided."""
+    """How two regimes compare.
+
+    Attributes:
+        symbol: "<" if the first is worse, as in Definition 3.3; ">", "=", or "?" if undecided.
+        strength: That of the weakest end that decides it.
+        evidence: The ends that decide it, or how far the two can still differ.
+        first: The regime on the left.
+        second: The regime on the right.
+
+    >>> import jaxadapt as ja
+    >>> relation = ja.compare(ja.paper.SingleTask(), queries=1).relation("IC_G", "A_G")
+    >>> relation.symbol, relation.title
+    ('=', 'IC_G = A_G (proved)')
+    """
 
     symbol: Literal["<", "=", ">", "?"]
     strength: Strength
     evidence: str
+    first: str
+    second: str
+
+    @property
+    def statement(self) -> str:
+        """Such as "IC_G < A_G"."""
+        return f"{self.first} {self.symbol} {self.second}"
+
+    @property
+    def qualifier(self) -> str:
+        """Its strength, or nothing if it is undecided."""
+        return "" if self.symbol == "?" else self.strength
+
+    @property
+    def title(self) -> str:
+        """Such as "IC_G < A_G (proved)"."""
+        return self.statement + self._suffix
 
     def __str__(self) -> str:
-        return self.symbol if self.symbol == "?" else f"{self.symbol} ({self.strength})"
+        return self.symbol + self._suffix
+
+    @property
+    def _suffix(self) -> str:
+        return self.qualifier and f" ({self.qualifier})"
+
+
+def learner_title(name: str, learner: Learner) -> str:
+    """Such as "value agent (3 queries, size 131)"."""
+    size = "" if learner.size is None else f", size {learner.size}"
+    return f"{name} ({learner.budget} queries{size})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Mapping[str, Regime]):
-    """Maps "IC_G" and "A_G", and with a weight budget "IC_R" and "A_R", to their brackets."""
+    """What `compare` returns: a mapping from a regime's name to its `Regime`.
+
+    It holds "IC_G" and "A_G", and with a weight budget "IC_R" and "A_R".
+
+    Attributes:
+        queries: The budget of queries.
+        weights: The budget of weights, or None.
+        measured: Each learner within the queries that was measured, with its `WorstCase`, by
+            name. One whose result is `cut_short` gives no upper end.
+        unproved: By a learner's name, why its upper end has no certificate to match, or why it
+            gives no upper end.
+        cut_short: Whether `seconds` stopped the work, so that more time may narrow the brackets.
+        scale: The largest sampled difference between two tasks.
+        rounding: How far float64 may be off in the family's values, and so in an end that is not
+            proved.
+
+    >>> import jaxadapt as ja
+    >>> ja.compare(ja.paper.SingleTask(), queries=1)
+    least worst-case error at 1 queries
+      IC_G [0 (proved), 0 (proved)]
+      A_G  [0 (proved), 0 (proved)]
+      IC_G = A_G (proved)
+    """
 
     budget: Budget
     regimes: dict[RegimeName, Regime]
     measured: dict[str, tuple[Learner, WorstCase]]
-    """The learners within the budgets whose worst case was measured, by name."""
     scale: float
-    """The largest sampled difference between two tasks."""
     rounding: float
-    """How far float64 may be off in the family's values, and so in an end that is not proved."""
     unproved: dict[str, str]
-    """Why a learner that gives an upper end has no certificate to match, by its name."""
+    cut_short: bool = False
 
     @property
     def queries(self) -> int:
@@ -210,7 +230,7 @@ class Comparison(Mapping[str, Regime]):
         if name not in self.regimes:
             hint = "pass weights= to compare" if name in REGIMES else f"use one of {REGIMES}"
             raise KeyError(f"there is no regime {name!r} here: {hint}")
-        return self.regimes[name]
+        return self.regimes[RegimeName(name)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.regimes)
@@ -219,7 +239,11 @@ class Comparison(Mapping[str, Regime]):
         return len(self.regimes)
 
     def relation(self, first: str, second: str) -> Relation:
-        """How two regimes compare, from the strongest ends that decide it."""
+        """How two regimes compare, from the strongest ends that decide it.
+
+        Raises:
+            KeyError: It holds no regime of that name.
+        """
         for strength in Strength:
             a, b = self[first].at_least(strength), self[second].at_least(strength)
             ends = [a.lower_bound, a.upper_bound, b.lower_bound, b.upper_bound]
@@ -233,7 +257,7 @@ class Comparison(Mapping[str, Regime]):
                         f"{names[0]} is at least {worse.lower_bound:lower}, "
                         f"{names[1]} at most {better.upper_bound:upper}"
                     )
-                    return Relation("<" if worse is a else ">", doubt, evidence)
+                    return Relation("<" if worse is a else ">", doubt, evidence, first, second)
             least, most = min(values), max(values)
             doubt = weakest(*(end.strength for end in ends))
             # Where floats are too coarse to show a difference, their agreement says nothing.
@@ -242,27 +266,32 @@ class Comparison(Mapping[str, Regime]):
                 resolved or doubt == Strength.PROVED
             ):
                 doubt = doubt if least == most else weakest(doubt, Strength.NUMERICAL)
-                return Relation("=", doubt, f"all four ends agree at {least:.6g}")
+                return Relation("=", doubt, f"all four ends agree at {least:.6g}", first, second)
         a, b = (self[name].at_least(Strength.NUMERICAL) for name in (first, second))
         room = max(a.upper - b.lower, b.upper - a.lower)
         if weakest(a.upper_bound.strength, b.upper_bound.strength) != Strength.PROVED:
             room = max(room, self.rounding)
         amount = f"up to {room:.3g}" if room < math.inf else "any amount"
-        return Relation("?", Strength.ESTIMATED, f"they can still differ by {amount}")
+        return Relation(
+            "?", Strength.ESTIMATED, f"they can still differ by {amount}", first, second
+        )
 
     def relations(self) -> dict[str, Relation]:
         """In-context against agentic: "general", and with a weight budget "realizable"."""
-        pairs = {"general": ("IC_G", "A_G"), "realizable": ("IC_R", "A_R")}
-        return {kind: self.relation(*pair) for kind, pair in pairs.items() if pair[0] in self}
+        return {kind: self.relation(*pair) for kind, pair in PAIRS.items() if pair[0] in self}
+
+    @property
+    def notes(self) -> list[str]:
+        """What was left undone, a line for each."""
+        reasons = [f"not proved for {name}: {why}" for name, why in self.unproved.items()]
+        return reasons + [CUT_SHORT] * self.cut_short
 
     def __repr__(self) -> str:
         weights = "" if self.weights is None else f", {self.weights} weights"
-        brackets = [f"  {name:<5}{regime}" for name, regime in self.items()]
+        brackets = [f"{name:<5}{regime}" for name, regime in self.items()]
         relations = [
-            f"  IC_{kind[0].upper()} {relation.symbol} A_{kind[0].upper()}"
-            + f" ({relation.evidence if relation.symbol == '?' else relation.strength})"
-            for kind, relation in self.relations().items()
+            f"{relation.statement} ({relation.qualifier or relation.evidence})"
+            for relation in self.relations().values()
         ]
         title = f"least worst-case error at {self.queries} queries{weights}"
-        reasons = [f"  not proved for {name}: {why}" for name, why in self.unproved.items()]
-        return "\n".join([title, *brackets, *relations, *reasons])
+        return "\n  ".join([title, *brackets, *relations, *self.notes])

@@ -22,6 +22,7 @@ from jaxadapt.core.spaces import Region
 from jaxadapt.paper.theorems import Scenario
 from jaxadapt.paper.verification import Verification
 from jaxadapt.records import to_json, verification_record
+from jaxadapt.regimes.comparison import PAIRS, learner_title
 
 _PAPER_FIGURES = {
     paper.CubicalPath: (plots.cubical_path, "The paper's Figure 1, redrawn with d = 2 and L = 3."),
@@ -53,6 +54,7 @@ def page(verification: Verification, versions: Mapping[str, str]) -> str:
         counts=Counter(claim.status for claim in verification.claims),
         pictures=[list(_pictures(scenario)) for scenario in verification.scenarios],
         versions=versions,
+        PAIRS=PAIRS,
         PROVED=Strength.PROVED,
     )
 
@@ -64,10 +66,9 @@ def _pictures(scenario: Scenario) -> Iterator[Picture]:
     yield _picture(partial(plots.regimes, comparison), "The brackets. Lower is better.")
     if Region.of(family.domain).dim:
         for name, (learner, result) in comparison.measured.items():
-            size = "" if learner.size is None else f", size {learner.size}"
             yield _picture(
                 partial(plots.witness, family, learner, result),
-                f"{name} ({learner.budget} queries{size}), on the worst task that was found.",
+                f"{learner_title(name, learner)}, on the worst task that was found.",
             )
 
 
@@ -109,7 +110,20 @@ def prepare(folder: str | os.PathLike[str]) -> Path:
 
 
 def write(folder: str | os.PathLike[str], verification: Verification) -> Path:
-    """Write `report.html` and `report.json` in `folder`, and return the page's path."""
+    """Write `report.html` and `report.json` in `folder`, and return the page's path.
+
+    Args:
+        folder: It is made if need be. An earlier report in it is replaced.
+        verification: What `paper.verify` returns.
+
+    Raises:
+        FileExistsError: A file of either name is there, and is not from a report.
+        OSError: The folder cannot be written.
+
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write(folder, Verification(scenarios=[], claims=[])).name
+    'report.html'
+    """
     if not isinstance(verification, Verification):
         raise TypeError(f"verification must come from paper.verify, got {verification!r}")
     versions = {name: version(name) for name in ("jaxadapt", "jax", "numpy")}

@@ -1,25 +1,32 @@
-"""One loop that narrows every budget's bracket, for either regime, until time runs out.
+"""Bisection on the gap, for either regime and all budgets.
 
 A gap is the largest distance between two tasks left with one context. The error is half of it.
 """
 
-import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from itertools import pairwise, product
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxadapt.regimes.general.table import Table
 from jaxadapt.runtime.arguments import Indices
+from jaxadapt.runtime.clock import require_time
 from jaxadapt.runtime.progress import progress
 
 _AIMS = (1, 1 / 2, 1 / 2, 1 / 8)
 """Where in an open bracket to aim, in turn. The first asks whether the best plan is optimal."""
-_FIRST_SLICE = 0.5
-_MAX_TURNS = 400
+_TURNS, _FAILURES = 64, 3
+"""A round gives a bracket so many attempts, of which so many may run out of steps."""
+_SAMPLE_PRECISION = 0.99
+"""A sample supports no finer answer, so its brackets count as closed at this ratio."""
+
+
+class OutOfSteps(Exception):
+    """An attempt has spent its allowance."""
 
 
 class Plan(Protocol):
@@ -39,92 +46,74 @@ class Refutation(NamedTuple):
 
 
 class Solver(Protocol[FoundPlan]):
-    def greedy(self, budget: int, deadline: float) -> FoundPlan:
-        """A good plan, cut short at the deadline."""
+    @property
+    def table(self) -> Table: ...
 
-    def attempt(self, budget: int, gap: float, deadline: float) -> FoundPlan | Refutation:
-        """A plan that leaves at most `gap`, or a refutation above it. May raise `TimeoutError`."""
+    def greedy(self, budget: int) -> FoundPlan:
+        """A good plan."""
+
+    def attempt(self, budget: int, gap: float, effort: int) -> FoundPlan | Refutation:
+        """A plan that leaves at most `gap`, or a refutation above it. May raise `OutOfSteps`."""
 
 
 @dataclass(eq=False)
-class Standing(Generic[PlanType]):
-    """At one budget, no plan leaves less than `lower`, and `best` is the best found."""
+class Bisection(Generic[PlanType]):
+    """By increasing budget: the `best` plan found, and a gap `lower` that no plan beats."""
 
-    lower: float
-    best: PlanType
+    solver: Solver[PlanType]
+    best: dict[int, PlanType]
+    lower: dict[int, float]
 
+    @classmethod
+    def greedy(cls, solver: Solver[PlanType], budgets: Sequence[int]) -> "Bisection[PlanType]":
+        bisection = cls(solver, {n: solver.greedy(n) for n in budgets}, dict.fromkeys(budgets, 0.0))
+        bisection._propagate()
+        return bisection
 
-class Contest(Generic[PlanType]):
-    """The standings of one regime, by increasing budget."""
-
-    def __init__(self, solver: Solver[PlanType], budgets: Sequence[int], deadline: float) -> None:
-        self.solver = solver
-        self.standings = {n: Standing(0.0, solver.greedy(n, deadline)) for n in sorted(budgets)}
-        self._share()
-
-    def narrow(self, budget: int, gap: float, deadline: float) -> None:
-        outcome = self.solver.attempt(budget, gap, deadline)
-        if isinstance(outcome, Refutation):
-            self.standings[budget].lower = outcome.gap
-        else:
-            self.standings[budget].best = outcome
-        self._share()
-
-    def _share(self) -> None:
-        """A plan serves every larger budget, and a refutation every smaller one."""
-        neighbours = list(pairwise(self.standings.values()))
-        for smaller, larger in neighbours:
-            larger.best = min(smaller.best, larger.best, key=lambda plan: plan.gap)
-        for smaller, larger in reversed(neighbours):
-            smaller.lower = max(smaller.lower, larger.lower)
-
-
-def narrow_all(contests: Sequence[Contest[Any]], table: Table, deadline: float) -> None:
-    """Give each open bracket a slice of time in turn. Slices grow while they run out."""
-    allowed = _FIRST_SLICE
-    for turn in progress(range(_MAX_TURNS), "general regimes"):
-        timed_out = False
+    def narrow(self, effort: int) -> bool:
+        """One round of attempts at each open bracket. True if none is left open."""
+        table, failures = self.solver.table, Counter[int]()
         # Largest first: of budgets that share an error, it is the one whose refutation serves all.
-        for contest, budget in [(c, n) for c in contests for n in reversed(c.standings)]:
-            standing = contest.standings[budget]
-            # A sample supports no finer answer than a per cent, unless the first turn gives one.
-            precision = 1 if table.all_tasks or turn == 0 else 0.99
-            enough = standing.best.gap * precision - table.rounding
-            if standing.lower >= enough or (now := time.monotonic()) >= deadline:
+        attempts = product(range(_TURNS), reversed(self.best))
+        for turn, budget in progress(attempts, "general regimes", _TURNS * len(self.best)):
+            precision = 1 if table.all_tasks or turn == 0 else _SAMPLE_PRECISION
+            lower, enough = self.lower[budget], self.best[budget].gap * precision - table.rounding
+            if lower >= enough or failures[budget] == _FAILURES:
                 continue
-            aim = standing.lower + _AIMS[turn % len(_AIMS)] * (enough - standing.lower)
+            aim = lower + _AIMS[turn % len(_AIMS)] * (enough - lower)
             try:
-                contest.narrow(budget, aim, min(now + allowed, deadline))
-            except TimeoutError:
-                timed_out = True
-        allowed *= 1.5 if timed_out else 1
+                outcome = self.solver.attempt(budget, aim, effort)
+            except OutOfSteps:
+                failures[budget] += 1
+                continue
+            if isinstance(outcome, Refutation):
+                self.lower[budget] = outcome.gap
+            else:
+                self.best[budget] = outcome
+            self._propagate()
+        return all(self.lower[n] >= plan.gap - table.rounding for n, plan in self.best.items())
+
+    def _propagate(self) -> None:
+        """A plan serves every larger budget, and a refutation every smaller one."""
+        best, lower, neighbours = self.best, self.lower, list(pairwise(self.best))
+        for smaller, larger in neighbours:
+            best[larger] = min(best[smaller], best[larger], key=lambda plan: plan.gap)
+        for smaller, larger in reversed(neighbours):
+            lower[smaller] = max(lower[smaller], lower[larger])
 
 
-def part_of(deadline: float, share: float) -> float:
-    """The moment when this share of the remaining time has passed."""
-    now = time.monotonic()
-    return now + share * (deadline - now)
-
-
-def require_time(deadline: float) -> float:
-    """The seconds left."""
-    if (left := deadline - time.monotonic()) <= 0:
-        raise TimeoutError
-    return left
-
-
-def crowd(
-    table: Table, members: Indices, largest: Indices, budget: int, gap: float, deadline: float
+def counting_bound(
+    table: Table, members: Indices, largest: Indices, budget: int, gap: float
 ) -> Refutation | None:
-    """Refute by counting, given the largest part that each query leaves, smallest first.
+    """Refute by pigeonhole, given the largest part that each query leaves, smallest first.
 
-    If every query gets its most common answer, the budget rules out only so many tasks. Among two
-    more than that, all further than `gap` from each other, a wide pair is left.
+    If every query gets its most common answer, the budget rules out only so many tasks. In a
+    packing of two more than that, all further than `gap` from each other, a wide pair is left.
     """
     needed = int((len(members) - largest[:budget]).sum()) + 2
     chosen, nearest, closest = list[int](), np.full(len(members), np.inf), np.inf
     while len(chosen) + len(members) >= needed:
-        require_time(deadline)
+        require_time()
         chosen.append(members[0])
         closest = min(closest, nearest[0])
         if len(chosen) == needed:

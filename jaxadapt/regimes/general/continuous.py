@@ -2,9 +2,9 @@
 
 import itertools
 import math
-import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,24 +12,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.lax import stop_gradient
+from scipy.linalg import qr
 from scipy.spatial import KDTree
 
 from jaxadapt.core.bounds import Bound, Strength
-from jaxadapt.core.family import Family, Lemma
+from jaxadapt.core.family import Family, Lemma, RegimeName
 from jaxadapt.core.learners import Agent, Context, InContext
 from jaxadapt.core.spaces import Region, widths
 from jaxadapt.measure.problem import Problem
 from jaxadapt.regimes.answers import queries_only, say_zero, tabulate
-from jaxadapt.regimes.general.bisection import part_of
-from jaxadapt.regimes.general.decision_trees import Node, Walk
+from jaxadapt.regimes.comparison import PROOF_SLACK, ROUNDING, Budget
+from jaxadapt.regimes.general.decision_trees import FlatTree, Node
+from jaxadapt.regimes.general.finite import FiniteGame
 from jaxadapt.regimes.general.table import Table
-from jaxadapt.regimes.known_bounds import Entrant, Findings
+from jaxadapt.regimes.known_bounds import KnownBounds
 from jaxadapt.regimes.pair_search import climb, has_gradient, least_step, linearised
 from jaxadapt.regimes.two_tasks import strongest, widest_pairs
 from jaxadapt.runtime.arguments import Floats, Indices
+from jaxadapt.runtime.clock import OutOfTime, require_time
 from jaxadapt.runtime.devices import map_calls, tiles
 from jaxadapt.runtime.precision import Precision
+from jaxadapt.runtime.progress import progress
 
 _NEIGHBOURS = 7
 _STEPS = 10
@@ -52,32 +57,32 @@ class Fit:
     """Empty where the centre is start enough."""
     smooth: bool
 
-    def __call__(self, context: Context, x: Any) -> Any:
+    def __call__(self, context: Context, x: Array) -> Any:
         tasks, domain = Region.of(self.family.tasks), Region.of(self.family.domain)
         points = stop_gradient(jnp.asarray(context.x, float).reshape(len(context.y), domain.dim))
 
-        def inspect(row: Any) -> tuple[Any, Any, Any]:
+        def inspect(row: Array) -> tuple[Any, Any, Any]:
             return linearised(self.family.value, tasks, domain, self.smooth)(row, points)
 
         row = self._fitted(tasks, inspect, stop_gradient(context.y))
         if self.smooth:
-            # One more step, worth 0, carries the derivative in the answers at little cost.
+            # Implicit differentiation: a Newton step of length 0 has the fit's derivative.
             slopes = inspect(row)[1]
             row += widths(tasks) * least_step(slopes, True, context.y - stop_gradient(context.y))
         return self.family.value(tasks.point(row), x)
 
-    def _fitted(self, tasks: Region, inspect: Callable[[Any], Any], answers: Any) -> Any:
-        def misfit(row: Any) -> Any:
+    def _fitted(self, tasks: Region, inspect: Callable[[Any], Any], answers: Array) -> Any:
+        def misfit(row: Array) -> Any:
             return jnp.square(inspect(row)[0] - answers).sum()
 
-        def step(unclipped: Any, _: None) -> tuple[Any, tuple[Any, Any]]:
+        def step(unclipped: Array, _: None) -> tuple[Any, tuple[Any, Any]]:
             row = jnp.clip(unclipped, tasks.lower, tasks.upper)
             values, slopes, _ = inspect(row)
             change = least_step(slopes, row == unclipped, values - answers)
             change /= jnp.maximum(abs(change).max(initial=0) / _STRIDE, 1)
             return unclipped - widths(tasks) * change, (row, jnp.square(values - answers).sum())
 
-        def path(row: Any) -> Any:
+        def path(row: Array) -> Any:
             return jax.lax.scan(step, row, length=_STEPS if self.smooth else 1)[1]
 
         starts = jnp.asarray(centre(tasks))[None]
@@ -93,10 +98,10 @@ def centre(tasks: Region) -> Floats:
     return tasks.nearest(tasks.lower / 2 + tasks.upper / 2)
 
 
-def _smallest(values: Any, count: int) -> Any:
+def _smallest(values: Array, count: int) -> Any:
     """The indices of the `count` smallest values. For a few, this beats sorting them all."""
 
-    def take(values: Any, _: None) -> tuple[Any, Any]:
+    def take(values: Array, _: None) -> tuple[Any, Any]:
         index = values.argmin()
         return jnp.where(jnp.arange(len(values)) == index, jnp.inf, values), index
 
@@ -109,11 +114,12 @@ _SMALLEST = 4
 _NOISE = 1e-9
 
 
-def rough_tree(values: Floats, depth: int, deadline: float) -> Node:
-    """`values` has a row for each sampled task and a column for each query."""
+def rough_tree(values: Floats, depth: int) -> Node:
+    """A regression tree on binned answers. `values` has tasks down and queries across."""
     root = Node(np.arange(len(values)))
     pending: deque[tuple[Node, list[int]]] = deque([(root, [])])
-    while pending and time.monotonic() < deadline:
+    while pending:
+        require_time()
         node, asked = pending.popleft()
         node.query = _least_known(_ensemble(values, node.members), asked)
         parts = _bins(node.members, values[node.members, node.query])
@@ -152,34 +158,49 @@ def _bins(members: Indices, answers: Floats) -> list[Indices]:
 
 _POOL = 256
 _DRAWS, _KEPT_DRAWS = 32, 3
+_EXCHANGES = 128
 _TINY = np.finfo(float).tiny
 _RANK = 1e-9
 """A query whose slope is this close to the span of the others adds nothing."""
 
 
-class Placer:
-    """Judges queries on the family's linear approximation at the centre of its tasks.
+@dataclass(frozen=True, eq=False)
+class QueryPool:
+    """Experimental design, on the family's linear approximation at the centre of its tasks.
 
     There the least-norm fit errs at x by the 1-norm of the slopes that the queries do not explain.
     """
 
-    def __init__(self, problem: Problem, table: Table, smooth: bool, anywhere: bool) -> None:
-        """Unless queries may go `anywhere`, they are among the table's candidates."""
-        self.problem, self.sample, self.smooth, self.anywhere = (
-            problem,
-            table.tasks,
-            smooth,
-            anywhere,
-        )
+    problem: Problem
+    sample: Floats
+    pool: Floats
+    anywhere: bool
+    """Whether queries may also lie outside the pool."""
+
+    @classmethod
+    def of(cls, table: Table, anywhere: bool) -> "QueryPool":
         candidates = table.candidates
         if len(candidates) > _POOL:  # a grid starts with its corners
             spaced = np.linspace(2, len(candidates) - 1, _POOL - 2).astype(int)
             candidates = candidates[[0, 1, *spaced]]
-        self.pool = np.unique(candidates, axis=0)
-        self.values = tabulate(problem, self.sample, self.pool)
-        self.slopes = self._slopes(self.pool)
+        return cls(table.problem, table.tasks, np.unique(candidates, axis=0), anywhere)
 
-    def designs(self, budget: int, seed: int, deadline: float) -> list[Floats]:
+    @cached_property
+    def smooth(self) -> bool:
+        return has_gradient(self.problem)
+
+    @cached_property
+    def values(self) -> Floats:
+        return tabulate(self.problem, self.sample, self.pool)
+
+    @cached_property
+    def slopes(self) -> Floats:
+        return self._slopes(self.pool)
+
+    def fit(self, family: Family) -> Fit:
+        return Fit(family, self.sample[:0] if self.affine else self.sample, self.smooth)
+
+    def designs(self, budget: int, seed: int) -> list[Floats]:
         """Sets of queries, the most promising first."""
         if budget >= len(self.pool):
             return [self.pool]
@@ -190,8 +211,9 @@ class Placer:
         found = [*even, *(self.pool[draw] for draw in scattered[:_KEPT_DRAWS])]
         found.sort(key=lambda d: self._confusion(tabulate(self.problem, self.sample, d)))
         if self.smooth:
-            start = min([*even, self._greedy(budget)], key=self._error)
-            placed = [self._exchanged(start, deadline), start]
+            pivots = qr(self.slopes.T, mode="r", pivoting=True)[-1][:budget]
+            start = min([*even, self.pool[pivots]], key=self._error)
+            placed = [self._exchanged(start), start]
             found = [*placed, *found] if self.affine else [found[0], *placed, *found]
         return list({design.tobytes(): design for design in found}.values())
 
@@ -207,26 +229,17 @@ class Placer:
 
     def _confusion(self, answers: Floats) -> float:
         """How far sampled tasks are from the one with the nearest answers, stressing the worst."""
+        require_time()
         nearest = np.asarray(KDTree(answers).query(answers, k=2)[1])
         gaps = abs(self.values[nearest[:, 0]] - self.values[nearest[:, 1]]).max(axis=1)
         return float(np.linalg.norm(gaps, 8))
 
-    def _greedy(self, budget: int) -> Floats:
-        """Ask where the least is known, again and again."""
-        unexplained, chosen = self.slopes, list[int]()
-        for _ in range(budget):
-            errors = abs(unexplained).sum(axis=1)
-            errors[chosen] = -1
-            chosen.append(int(errors.argmax()))
-            unexplained = self._without(unexplained, unexplained[chosen[-1:]])
-        return self.pool[chosen]
-
-    def _exchanged(self, design: Floats, deadline: float) -> Floats:
-        """Replace one query at a time by the best of the pool, while that lowers the error."""
+    def _exchanged(self, design: Floats) -> Floats:
+        """Fedorov's exchange: replace one query at a time by the pool's best, while that helps."""
         design, asked, record = design.copy(), self._slopes(design), self._error(design)
         noise, idle = _RANK * abs(self.slopes).sum(axis=1).max(), 0
-        for index in itertools.cycle(range(len(design))):
-            if (idle := idle + 1) > len(design) or record <= noise or time.monotonic() > deadline:
+        for index in np.arange(_EXCHANGES) % len(design):
+            if (idle := idle + 1) > len(design) or record <= noise:
                 break
             unexplained = self._without(self.slopes, np.delete(asked, index, axis=0))
             errors = [_worst(self._without(unexplained, row[None])) for row in unexplained]
@@ -240,20 +253,20 @@ class Placer:
 
     def _without(self, slopes: Floats, asked: Floats) -> Floats:
         """`slopes` less their projection onto the span of `asked`."""
+        require_time()
         _, sizes, basis = np.linalg.svd(asked, full_matrices=False)
         basis = basis[sizes > _RANK * np.linalg.norm(self.slopes)]
         unexplained: Floats = slopes - slopes @ basis.T @ basis
         return unexplained
 
     def _slopes(self, points: Floats) -> Floats:
-        if not self.smooth:
-            return np.zeros((len(points), 0))
+        require_time()
         calls = ((centre(self.problem.tasks), tile) for tile in tiles(points, _POOL))
         parts = map_calls(_slopes_at, self.problem, calls, Precision.choose(np.float64))
         return np.concatenate(list(parts))[: len(points)]
 
 
-def _slopes_at(problem: Problem, task: Any, points: Any) -> Any:
+def _slopes_at(problem: Problem, task: Array, points: Array) -> Any:
     inspect = linearised(problem.dialogue.answer, problem.tasks, problem.domain, smooth=True)
     return inspect(task, points)[1]
 
@@ -276,78 +289,96 @@ def _even_grids(domain: Region, budget: int) -> list[Floats]:
 MAX_QUERIES = 64
 """The largest linear system that a fit solves. Larger budgets get that learner and no estimate."""
 _TIE = 1e-4
+_RESOLVED = 0.1
+"""A gap below this share of the family's range may owe much to the spacing of the sample."""
 
 
-class Estimator:
-    """Learners that fit a task to their answers, and the pairs of tasks that their queries miss."""
+def add_estimates(game: FiniteGame, budgets: Sequence[int], *, anywhere: bool) -> None:
+    """What a sample cannot give: learners for the tasks between, and witnesses where it ran out."""
+    known, table, pool = game.known, game.table, QueryPool.of(game.table, anywhere)
+    for budget in progress([budget for budget in budgets if budget], "estimates"):
+        require_time()
+        if _best_fixed(known, budget) <= PROOF_SLACK * known.scale:
+            return  # more queries cannot help
+        fixed, adaptive = game.designs.lower.get(budget, 0) / 2, 0.0
+        if fixed <= _RESOLVED * table.diameter / 2:
+            design = game.designs.best.get(budget)
+            on_sample = table.queries[list(design.queries)] if design else None
+            radius, adaptive = _add_fixed(known, pool, budget, on_sample)
+            fixed = radius or fixed
+        # Another agent is worth measuring only if the estimates leave it room to do better.
+        room = adaptive < (1 - _RESOLVED) * fixed and not game.trees.lower.get(budget)
+        if room and budget > 1 and pool.smooth:
+            depth = min(budget, MAX_QUERIES, len(pool.pool))
+            points = table.problem.domain.point(pool.pool)
+            tree = FlatTree.of(rough_tree(pool.values, depth), depth, points, pool.values)
+            agent = Agent(tree.points[0], tree, pool.fit(known.family), depth)
+            known.add_learner("a rough tree and a fitted task", agent)
+        if budget >= MAX_QUERIES:
+            return  # larger budgets would get the same learners
 
-    def __init__(
-        self, family: Family, problem: Problem, table: Table, *, anywhere: bool, seed: int
-    ) -> None:
-        self.family, self.problem, self.seed = family, problem, seed
-        self.smooth = has_gradient(problem)
-        self.placer = Placer(problem, table, self.smooth, anywhere)
-        self.fit = Fit(family, table.tasks[:0] if self.placer.affine else table.tasks, self.smooth)
 
-    def fixed(self, budget: int, known: Floats | None, deadline: float) -> Findings:
-        """A fit on the best queries tried, `known` among them, and estimates of both lower ends."""
-        designs = self.placer.designs(min(budget, MAX_QUERIES), self.seed, part_of(deadline, 0.25))
-        if known is not None and len(known) <= MAX_QUERIES:
-            designs.append(known)
-        best, radius = designs[0], None
-        if budget <= MAX_QUERIES:
-            best, radius = self._best(designs, None, math.inf, deadline)
-        learner = InContext(self.problem.domain.point(best), self.fit)
-        findings = Findings([], [Entrant("fixed queries and a fitted task", learner)])
-        if not radius:
-            return findings
+def _best_fixed(known: KnownBounds, budget: int) -> float:
+    return known.comparison(Budget(budget, None))[RegimeName.IC_G].upper
 
-        why = f"two tasks with one context, against the best of {len(designs)} sets of queries"
-        findings.lemmas.append(Lemma("IC_G", "lower", Bound(radius, Strength.ESTIMATED, why)))
+
+def _add_fixed(
+    known: KnownBounds, pool: QueryPool, budget: int, on_sample: Floats | None
+) -> tuple[float, float]:
+    """Add a fit on the best queries tried, and estimates of both lower ends, which it returns."""
+    designs = pool.designs(min(budget, MAX_QUERIES), known.seed)
+    if on_sample is not None and len(on_sample) <= MAX_QUERIES:
+        designs.append(on_sample)
+
+    def add(regime: RegimeName, radius: float, tried: int) -> None:
+        why = f"two tasks with one context, against the best of {tried} sets of queries"
+        why += ", both answering as the central task does" * regime.adaptive
+        lemma = Lemma(regime, "lower", Bound(radius, Strength.ESTIMATED, why))
+        known.add([lemma] * bool(radius and tried), Budget(budget, None))
+
+    best, fixed, adaptive = designs[0], 0.0, 0.0
+    if budget <= MAX_QUERIES:
+        best, fixed, tried = _least_radius(known, designs, None, math.inf)
+        add(RegimeName.IC_G, fixed, tried)
         # On the central task an agent's queries are fixed, and some designs were placed for it.
         # In an affine family any pair can be shifted to straddle that task, so it needs no search.
-        if not self.placer.affine:
-            if not self.smooth or known is not None:
-                return findings
-            radius = self._best([best, *designs], centre(self.problem.tasks), radius, deadline)[1]
-        if radius:
-            why += ", both answering as the central task does"
-            findings.lemmas.append(Lemma("A_G", "lower", Bound(radius, Strength.ESTIMATED, why)))
-        return findings
+        if pool.affine:
+            adaptive = fixed
+        elif pool.smooth and on_sample is None:
+            others = [design for design in designs if design is not best]
+            around = centre(pool.problem.tasks)
+            _, adaptive, tried = _least_radius(known, [best, *others], around, fixed)
+        add(RegimeName.A_G, adaptive, tried)
+    require_time()
+    if fixed < _best_fixed(known, budget) * (1 - ROUNDING):  # no fit errs by less than `fixed`
+        learner = InContext(pool.problem.domain.point(best), pool.fit(known.family))
+        known.add_learner("fixed queries and a fitted task", learner)
+    return fixed, adaptive
 
-    def adaptive(self, budget: int, deadline: float) -> Entrant:
-        """An agent that asks where the sampled tasks like its own differ most, then fits."""
-        pool, values = self.placer.pool, self.placer.values
-        depth = min(budget, MAX_QUERIES, len(pool))
-        root = rough_tree(values, depth, deadline)
-        walk = Walk.of(root, depth, self.problem.domain.point(pool), values)
-        agent = Agent(walk.points[0], walk, self.fit, depth)
-        return Entrant("a rough tree and a fitted task", agent)
 
-    def _best(
-        self, designs: list[Floats], around: Floats | None, record: float, deadline: float
-    ) -> tuple[Floats, float | None]:
-        """The design that leaves the least half-gap, and that half-gap unless time ran out.
+def _least_radius(
+    known: KnownBounds, designs: list[Floats], around: Floats | None, record: float
+) -> tuple[Floats, float, int]:
+    """The design that leaves the least half-gap, that half-gap, and how many time allowed for.
 
-        A search stops once it shows that its design is no better than the `record`.
-        """
-        best = designs[0]
+    A search stops once it shows that its design is no better than the `record`.
+    """
+    best, tried, domain = designs[0], 0, Region.of(known.family.domain)
+    with suppress(OutOfTime):
         for design in designs:
             if not record:
                 break
-            if time.monotonic() > deadline:
-                return best, None
-            problem = queries_only(
-                self.family, InContext(self.problem.domain.point(design), say_zero)
-            )
+            require_time()
+            problem = queries_only(known.family, InContext(domain.point(design), say_zero))
             if around is None:
-                starts = widest_pairs(problem, self.seed).trials
+                starts = widest_pairs(problem, known.seed).trials
             else:
-                starts = np.concatenate([around, around, problem.domain.lower])[None]
+                starts = np.concatenate([around, around, domain.lower])[None]
             enough = 2 * record * (1 - _TIE)
-            found = climb(
-                problem, starts, self.seed, around=around, enough=enough, deadline=deadline
-            )
-            if found.gap[0] < enough and time.monotonic() <= deadline:
+            require_time()
+            found = climb(problem, starts, known.seed, around=around, enough=enough)
+            require_time()  # an unfinished search understates the gap
+            if found.gap[0] < enough:
                 best, record = design, strongest(problem, found).lower
-        return best, record if time.monotonic() <= deadline or not record else None
+            tried += 1
+    return best, record if tried else 0.0, tried

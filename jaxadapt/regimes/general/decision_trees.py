@@ -1,20 +1,21 @@
 """Adaptive queries: the decision tree that leaves the smallest gap, and its form as arrays."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxadapt.core.learners import Context
-from jaxadapt.regimes.general.bisection import Refutation, crowd, require_time
+from jaxadapt.regimes.general.bisection import OutOfSteps, Refutation, counting_bound
 from jaxadapt.regimes.general.table import Table
 from jaxadapt.runtime.arguments import Floats, Indices
+from jaxadapt.runtime.clock import require_time
 
 
 @dataclass(eq=False)
@@ -33,19 +34,19 @@ class Ragged:
     starts: Indices
     counts: Indices
 
-    def __getitem__(self, run: Any) -> Any:
+    def __getitem__(self, run: Array) -> Array:
         start, count = jnp.asarray(self.starts)[run], jnp.asarray(self.counts)[run]
         return start + jnp.minimum(jnp.arange(self.counts.max()), count - 1)
 
 
 @dataclass(frozen=True, eq=False)
-class Walk:
-    """One row for each node, and a query map when called. A leaf is its own only child.
+class FlatTree:
+    """A tree as arrays, a row for each node, and a query map. A leaf is its own only child.
 
     An answer goes to the nearest child, so rounded answers and unlisted tasks find a leaf too.
     """
 
-    points: Any
+    points: Floats
     turns: Indices
     """The position in the context of the answer that each node reads."""
     floors: Floats
@@ -55,8 +56,8 @@ class Walk:
 
     @classmethod
     def of(
-        cls, root: Node, depth: int, points: Any, answers: Floats, design: Sequence[int] = ()
-    ) -> "Walk":
+        cls, root: Node, depth: int, points: Floats, answers: Floats, design: Sequence[int] = ()
+    ) -> "FlatTree":
         """The tree down to `depth`. A query indexes `points` and the columns of `answers`.
 
         With a `design`, those queries are asked in that order, whichever the nodes read.
@@ -78,13 +79,13 @@ class Walk:
         asked = points[[node.query for node, _ in nodes]]
         return cls(asked, turns, np.array(floors), Ragged(*np.array(runs).T), leaves)
 
-    def __call__(self, context: Context, n: Any) -> Any:
+    def __call__(self, context: Context, n: Array) -> Array:
         return jnp.asarray(self.points)[self.locate(context, n)]
 
-    def locate(self, context: Context, answered: Any = np.inf) -> Any:
+    def locate(self, context: Context, answered: Array | float = np.inf) -> Array:
         """The node that the first answers lead to."""
 
-        def descend(node: Any, step: tuple[Any, Any]) -> tuple[Any, None]:
+        def descend(node: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
             turn, answer = step
             children = self.children[node]
             child = jnp.where(answer > jnp.asarray(self.floors)[children], children, node).max()
@@ -95,6 +96,8 @@ class Walk:
         return jax.lax.scan(descend, jnp.zeros((), int), steps)[0]
 
 
+_NODES = 2**10
+"""The sets of tasks that an attempt of least effort may expand."""
 _MAX_DEPTH = 200
 """The search recurses at each query, so deeper trees are only grown greedily or counted."""
 
@@ -108,22 +111,23 @@ class Tree(NamedTuple):
 
 
 class TreeSolver:
-    """Minimax search. What it learns of a set of tasks serves every budget and every gap."""
+    """Minimax search with a transposition table, which serves every budget and every gap."""
 
     def __init__(self, table: Table) -> None:
-        self.table = table
+        self.table, self._nodes_left = table, 0
         self._widths: dict[bytes, tuple[float, Indices]] = {}
         self._trees: defaultdict[bytes, list[Tree]] = defaultdict(list)
         self._refutations: defaultdict[bytes, list[tuple[int, Refutation]]] = defaultdict(list)
         root = Node(table.everyone)
         self._frontier = [(root, table.every_query)]
-        self._greedy = [Tree(root, 0, self._widest(root.members)[0])]
+        self._greedy = [Tree(root, 0, table.diameter)]
 
-    def greedy(self, budget: int, deadline: float) -> Tree:
+    def greedy(self, budget: int) -> Tree:
         """One tree, grown a level at a time by the most even division of each leaf."""
-        while len(self._greedy) <= budget and self._greedy[-1].gap and time.monotonic() < deadline:
+        while len(self._greedy) <= budget and self._greedy[-1].gap:
             leaves, grew = [], False
             for node, queries in self._frontier:
+                require_time()
                 ranked = self.table.ranked(node.members, queries)[0]
                 if len(ranked):
                     node.query, grew = ranked[0], True
@@ -140,11 +144,12 @@ class TreeSolver:
             self._greedy.append(Tree(self._greedy[0].root, len(self._greedy), gap))
         return self._greedy[: budget + 1][-1]
 
-    def attempt(self, budget: int, gap: float, deadline: float) -> Tree | Refutation:
-        return self._solve(self.table.everyone, self.table.every_query, budget, gap, deadline)
+    def attempt(self, budget: int, gap: float, effort: int) -> Tree | Refutation:
+        self._nodes_left = effort * _NODES
+        return self._solve(self.table.everyone, self.table.every_query, budget, gap)
 
     def _solve(
-        self, members: Indices, queries: Indices, budget: int, gap: float, deadline: float
+        self, members: Indices, queries: Indices, budget: int, gap: float
     ) -> Tree | Refutation:
         width, pair = self._widest(members)
         if width <= gap:
@@ -158,7 +163,7 @@ class TreeSolver:
         for refuted_budget, refutation in self._refutations[key]:
             if refuted_budget >= budget and refutation.gap > gap:
                 return refutation
-        outcome = self._branch(members, queries, budget, gap, deadline)
+        outcome = self._branch(members, queries, budget, gap)
         if isinstance(outcome, Refutation):
             self._refutations[key].append((budget, outcome))
         else:
@@ -166,23 +171,24 @@ class TreeSolver:
         return outcome
 
     def _branch(
-        self, members: Indices, queries: Indices, budget: int, gap: float, deadline: float
+        self, members: Indices, queries: Indices, budget: int, gap: float
     ) -> Tree | Refutation:
         """Try each query. One that fails rules out all that leave its refutation's core whole."""
-        require_time(deadline)
+        require_time()
         table, (width, pair) = self.table, self._widest(members)
         if not len(table.dividing(pair, queries)):
             return Refutation(width, pair)
         queries, largest = table.ranked(members, queries)
-        if refutation := crowd(table, members, largest, budget, gap, deadline):
+        if refutation := counting_bound(table, members, largest, budget, gap):
             return refutation
-        if budget > _MAX_DEPTH:
-            raise TimeoutError
+        self._nodes_left -= 1
+        if self._nodes_left < 0 or budget > _MAX_DEPTH:
+            raise OutOfSteps
         untried, failures = queries, []
         while len(untried):
             trees = []
             for part in table.parts(members, untried[0]):
-                outcome = self._solve(part, queries, budget - 1, gap, deadline)
+                outcome = self._solve(part, queries, budget - 1, gap)
                 if isinstance(outcome, Refutation):
                     failures.append(outcome)
                     untried = table.dividing(outcome.core, untried)

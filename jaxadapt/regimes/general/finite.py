@@ -1,28 +1,31 @@
 """Both general regimes solved on a table, with their plans as runnable learners."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma, RegimeName
 from jaxadapt.core.learners import Agent, Context, InContext, Learner
 from jaxadapt.core.rollout import rollout
 from jaxadapt.core.spaces import Region
-from jaxadapt.measure.worst_case import certify
+from jaxadapt.measure.worst_case import certified
 from jaxadapt.regimes.answers import say_zero
-from jaxadapt.regimes.general.bisection import Contest, narrow_all, part_of
-from jaxadapt.regimes.general.decision_trees import Node, Ragged, Tree, TreeSolver, Walk
+from jaxadapt.regimes.comparison import Budget
+from jaxadapt.regimes.general.bisection import Bisection
+from jaxadapt.regimes.general.decision_trees import FlatTree, Node, Ragged, Tree, TreeSolver
 from jaxadapt.regimes.general.fixed_queries import Design, DesignSolver
-from jaxadapt.regimes.general.table import Table
-from jaxadapt.regimes.known_bounds import Entrant, Findings
+from jaxadapt.regimes.general.table import SAMPLING_ERROR, Table
+from jaxadapt.regimes.known_bounds import KnownBounds
 from jaxadapt.runtime.arguments import Floats, Indices
+from jaxadapt.runtime.clock import OutOfTime, require_time
 from jaxadapt.runtime.tracing import evaluate
 from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE
 
@@ -34,35 +37,35 @@ class Midrange:
     """The best predictor for the listed tasks: halfway between the extremes of those that fit."""
 
     family: Family
-    walk: Walk
+    flat: FlatTree
     tasks: Floats
     runs: Ragged
     """Which of `tasks` belong to each leaf."""
 
     @classmethod
-    def of(cls, family: Family, table: Table, walk: Walk) -> "Midrange":
-        extremes = [_extremes(table, members) for members in walk.leaves.values()]
-        counts = np.zeros(len(walk.turns), np.int64)
-        counts[list(walk.leaves)] = [len(members) for members in extremes]
+    def of(cls, family: Family, table: Table, flat: FlatTree) -> "Midrange":
+        extremes = [_extremes(table, members) for members in flat.leaves.values()]
+        counts = np.zeros(len(flat.turns), np.int64)
+        counts[list(flat.leaves)] = [len(members) for members in extremes]
         runs = Ragged(np.cumsum(counts) - counts, counts)
-        return cls(family, walk, table.tasks[np.concatenate(extremes)], runs)
+        return cls(family, flat, table.tasks[np.concatenate(extremes)], runs)
 
-    def __call__(self, context: Context, x: Any) -> Any:
+    def __call__(self, context: Context, x: Array) -> Array:
         region = Region.of(self.family.tasks)
-        tasks = region.point(jnp.asarray(self.tasks)[self.runs[self.walk.locate(context)]])
+        tasks = region.point(jnp.asarray(self.tasks)[self.runs[self.flat.locate(context)]])
         count = int(self.runs.counts.max())
         values = jax.vmap(self.family.value, (0, None), axis_size=count)(tasks, x)
-        return values.min() / 2 + values.max() / 2
+        return jnp.min(values) / 2 + jnp.max(values) / 2
 
     def follows_plan(self, table: Table, learner: Learner) -> bool:
         """Whether a real rollout of every task ends in the leaf that the plan gave it."""
         region = Region.of(self.family.tasks)
 
-        def leaf(row: Any) -> Any:
-            return self.walk.locate(rollout(self.family, learner, region.point(row)))
+        def leaf(row: Array) -> Array:
+            return self.flat.locate(rollout(self.family, learner, region.point(row)))
 
         reached = evaluate(jax.vmap(leaf), table.tasks)
-        return all((reached[tasks] == number).all() for number, tasks in self.walk.leaves.items())
+        return all((reached[tasks] == number).all() for number, tasks in self.flat.leaves.items())
 
 
 def design_learner(family: Family, table: Table, design: Design) -> tuple[InContext, Midrange]:
@@ -70,20 +73,21 @@ def design_learner(family: Family, table: Table, design: Design) -> tuple[InCont
     queries, points = np.array(design.queries, int), Region.of(family.domain).point(table.queries)
     nodes = [(Node(table.everyone), queries)]
     for node, unread in nodes:  # the list grows
+        require_time()
         if len(telling := table.dividing(node.members, unread)):
             node.query = telling[0]
             node.children = [Node(part) for part in table.parts(node.members, node.query)]
             nodes += [(child, telling) for child in node.children]
-    walk = Walk.of(nodes[0][0], len(queries), points, table.answers, design.queries)
-    predict = Midrange.of(family, table, walk)
+    flat = FlatTree.of(nodes[0][0], len(queries), points, table.answers, design.queries)
+    predict = Midrange.of(family, table, flat)
     return InContext(points[queries], predict), predict
 
 
 def tree_learner(family: Family, table: Table, tree: Tree) -> tuple[Agent, Midrange]:
     points = Region.of(family.domain).point(table.queries)
-    walk = Walk.of(tree.root, tree.depth, points, table.answers)
-    predict = Midrange.of(family, table, walk)
-    return Agent(walk.points[0], walk, predict, tree.depth), predict
+    flat = FlatTree.of(tree.root, tree.depth, points, table.answers)
+    predict = Midrange.of(family, table, flat)
+    return Agent(flat.points[0], flat, predict, tree.depth), predict
 
 
 def _extremes(table: Table, members: Indices) -> Indices:
@@ -97,78 +101,99 @@ def _extremes(table: Table, members: Indices) -> Indices:
     return np.unique(needed)
 
 
-_GRACE = 0.25
-"""The seconds that each greedy plan gets even after the deadline."""
-_FINITENESS = 5.0
-"""The seconds for a proof that the family is finite, which mostly takes a single box."""
-_RAGGED = 1.05
-"""A sample's extremes are this ragged, so a smaller gain on it is no gain."""
+def blind_learner(family: Family, table: Table) -> tuple[str, InContext]:
+    """A wrong guess at a jump costs the whole jump, and asking nothing only half of it."""
+    if np.ptp(table.values) > (1 + SAMPLING_ERROR) * table.diameter:
+        design = DesignSolver(table).greedy(0)
+        return "the midrange of all tasks", design_learner(family, table, design)[0]
+    middle = table.values.min() / 2 + table.values.max() / 2
+    return "a constant", InContext([], lambda context, x: middle)
 
 
-class Games:
-    """Making one plays them."""
+_FINITENESS_STEPS = 2**12
+"""For a proof that the family is finite, which mostly takes a single box."""
 
-    def __init__(self, family: Family, table: Table, budgets: list[int], deadline: float) -> None:
-        self.family, self.table = family, table
 
-        def greedy_deadline(share: float) -> float:
-            return max(part_of(deadline, share), time.monotonic() + _GRACE)
+@dataclass(eq=False)
+class FiniteGame:
+    """The best queries on a table. What it finds goes to `known`. Its methods obey the clock."""
 
-        self.trees: Contest[Tree] = Contest(TreeSolver(table), budgets, greedy_deadline(0.4))
-        designs = DesignSolver(table)
-        self.designs: Contest[Design] = Contest(designs, budgets, greedy_deadline(0.7))
-        self.no_queries = designs.greedy(0, deadline)
-        narrow_all([self.trees, self.designs], table, deadline)
+    known: KnownBounds
+    table: Table
+    trees: Bisection[Tree]
+    designs: Bisection[Design]
+    _added: set[tuple[str, int, float]] = field(default_factory=set)
+    """What `known` has already: a regime or a kind of plan, a budget and a gap."""
 
-    def report(self, findings: dict[int, Findings], deadline: float) -> None:
-        """Add to `findings`. Budgets that share a plan share its entrant."""
-        regimes: list[tuple[RegimeName, str, Contest[Any], Callable[..., Any]]] = [
-            ("IC_G", "a hitting set", self.designs, design_learner),
-            ("A_G", "a decision tree", self.trees, tree_learner),
+    @classmethod
+    def greedy(cls, known: KnownBounds, table: Table, budgets: Sequence[int]) -> "FiniteGame":
+        trees = Bisection.greedy(TreeSolver(table), budgets)
+        return cls(known, table, trees, Bisection.greedy(DesignSolver(table), budgets))
+
+    def narrow(self, effort: int) -> bool:
+        """One round of search, and its lower ends. True if all brackets are closed."""
+        return all(
+            [
+                self._narrow(RegimeName.A_G, self.trees, effort),
+                self._narrow(RegimeName.IC_G, self.designs, effort),
+            ]
+        )
+
+    def add_learners(self, *, measure: bool = True) -> None:
+        """Each new plan as a learner. Without `measure`, only if the table settles its error."""
+        table = self.table
+        kinds: list[tuple[str, Bisection[Any], Callable[..., tuple[Learner, Midrange]]]] = [
+            ("a hitting set", self.designs, design_learner),
+            ("a decision tree", self.trees, tree_learner),
         ]
-        for regime, name, contest, build in regimes:
-            plan = entrant = None
-            for budget, standing in contest.standings.items():
-                if standing.lower:
-                    bound = self._lower(standing.lower, budget)
-                    findings[budget].lemmas.append(Lemma(regime, "lower", bound))
-                if not self.table.all_tasks and standing.best.gap * _RAGGED >= self.no_queries.gap:
+        for name, bisection, build in kinds:
+            # Budgets with one gap share the plan of the smallest.
+            first = {plan.gap: budget for budget, plan in reversed(bisection.best.items())}
+            for gap, budget in reversed(first.items()):
+                if (name, budget, gap) in self._added:
+                    continue
+                if not table.all_tasks and gap * (1 + SAMPLING_ERROR) >= table.diameter:
                     continue  # the blind learner is as good on the sample, and safer off it
-                if entrant is None or standing.best is not plan:
-                    plan = standing.best
-                    learner, predict = build(self.family, self.table, plan)
-                    error = self._upper(plan.gap, learner, predict, deadline)
-                    entrant = Entrant(name, learner, error)
-                findings[budget].entrants.append(entrant)
+                if not measure and gap and not table.all_inputs:
+                    continue
+                require_time()
+                learner, predict = build(self.known.family, table, bisection.best[budget])
+                if (error := self._upper(gap, learner, predict)) or measure:
+                    self.known.add_learner(name, learner, error)
+                    self._added.add((name, budget, gap))
 
-    def blind(self) -> Entrant:
-        """A wrong guess at a jump costs the whole jump, and asking nothing only half of it."""
-        values = self.table.values
-        if np.ptp(values) > _RAGGED * self.no_queries.gap:
-            learner = design_learner(self.family, self.table, self.no_queries)[0]
-            return Entrant("the midrange of all tasks", learner)
-        middle = values.min() / 2 + values.max() / 2
-        return Entrant("a constant", InContext([], lambda context, x: middle))
+    def _narrow(self, regime: RegimeName, bisection: Bisection[Any], effort: int) -> bool:
+        try:
+            return bisection.narrow(effort)
+        finally:  # a refutation stands when time runs out
+            last = {gap: budget for budget, gap in bisection.lower.items()}
+            # The largest budget with a gap implies the others, but at 0 it is surer.
+            for gap, budget in [*last.items(), (bisection.lower.get(0, 0), 0)]:
+                if gap and (regime, budget, gap) not in self._added:
+                    lemma = Lemma(regime, "lower", self._lower(gap, budget))
+                    self.known.add([lemma], Budget(budget, None))
+                    self._added.add((regime, budget, gap))
 
     def _lower(self, gap: float, budget: int) -> Bound:
         """What no learner can do on some of the tasks, none can do on all of them."""
-        table = self.table
-        sure = budget == 0 or (table.all_queries and table.exact)
+        table, sure = self.table, False
+        with suppress(OutOfTime):
+            sure = budget == 0 or (table.all_queries and table.exact)
         queries = "all" if table.all_queries else f"{len(table.candidates):,} candidate"
         tasks = f"all {len(table.tasks):,}" if table.all_tasks else f"{len(table.tasks):,} sampled"
         why = f"an exhaustive search over {queries} queries, on {tasks} tasks"
         return Bound(gap / 2, Strength.NUMERICAL if sure else Strength.ESTIMATED, why)
 
-    def _upper(
-        self, gap: float, learner: Learner, predict: Midrange, deadline: float
-    ) -> Bound | None:
+    def _upper(self, gap: float, learner: Learner, predict: Midrange) -> Bound | None:
         """The plan's error, if the table settles it and the learner does follow the plan."""
         table = self.table
-        identifies = len(predict.walk.leaves) == len(table.tasks)
-        settled = table.all_tasks and (identifies or table.all_inputs)
-        if not settled or time.monotonic() > deadline or not predict.follows_plan(table, learner):
+        identifies = len(predict.flat.leaves) == len(table.tasks)
+        if not (table.all_tasks and (identifies or table.all_inputs)):
             return None
-        asked = np.asarray(predict.walk.points, float).reshape(len(predict.walk.turns), -1)
+        require_time()
+        if not predict.follows_plan(table, learner):
+            return None
+        asked = np.asarray(predict.flat.points, float).reshape(len(predict.flat.turns), -1)
         if learner.budget and not table.separates(np.unique(asked, axis=0)):
             why = "it follows its plan in float64, where rounding may be all that tells tasks apart"
             return Bound(gap / 2, Strength.ESTIMATED, why)
@@ -183,8 +208,10 @@ class Games:
     @cached_property
     def _doubt_of_values(self) -> str:
         """Why a task may lack a value between the table's inputs, or nothing if none does."""
+        require_time()
+        family, zero = self.known.family, InContext([], say_zero)
         try:
-            result = certify(self.family, InContext([], say_zero), tol=1e300, seconds=_FINITENESS)
+            result = certified(family, zero, tol=1e300, seed=0, steps=_FINITENESS_STEPS)
         except UNCERTIFIABLE as error:
             return f", but its values are not proved finite: {error}"
         return "" if result.upper < np.inf else ", but its values are not proved finite"

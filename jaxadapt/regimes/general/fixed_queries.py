@@ -1,30 +1,32 @@
 """Fixed queries: the fewest that tell apart every wide pair of tasks, a hitting set."""
 
-import time
-from itertools import compress
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
 
-from jaxadapt.regimes.general.bisection import Refutation, crowd, require_time
+from jaxadapt.regimes.general.bisection import OutOfSteps, Refutation, counting_bound
 from jaxadapt.regimes.general.table import Table, distinct_columns
-from jaxadapt.runtime.arguments import Indices
-
-Booleans = NDArray[np.bool_]
+from jaxadapt.runtime.arguments import Indices, Mask
+from jaxadapt.runtime.clock import require_time, seconds_left
 
 _NEW_ENTRIES = 2**12
 _INFEASIBLE = 2
+_PROGRAMS, _NODES = 16, 64
+"""An attempt of least effort may solve so many integer programs, of so many nodes each."""
 
 
-def hitting_set(rows: Booleans, active: Booleans, budget: int, deadline: float) -> Indices | None:
+def hitting_set(rows: Mask, active: Mask, budget: int, limits: Iterator[int]) -> Indices | None:
     """At most `budget` columns, or None if the `active` rows alone need more.
 
-    HiGHS is slow on long rows and most rows are redundant, so a row joins `active`, which is
-    changed in place, only once a solution has missed it.
+    Lazy constraints: HiGHS is slow on long rows and most rows are redundant, so a row joins
+    `active`, which is changed in place, only once a solution has missed it. Each program takes
+    its node limit from `limits`.
     """
     sizes, columns = rows.sum(axis=1), np.zeros(0, np.int64)
     while len(missed := np.flatnonzero(~rows[:, columns].any(axis=1))):
@@ -32,13 +34,13 @@ def hitting_set(rows: Booleans, active: Booleans, budget: int, deadline: float) 
         active[missed[np.cumsum(sizes[missed]) <= _NEW_ENTRIES]] = True
         apart = missed[_disjoint(rows[missed])]
         active[apart] = True
-        if len(apart) > budget or (found := _solved(rows[active], budget, deadline)) is None:
+        if len(apart) > budget or (found := _solved(rows[active], budget, limits)) is None:
             return None
         columns = found
     return columns
 
 
-def _disjoint(rows: Booleans) -> list[int]:
+def _disjoint(rows: Mask) -> list[int]:
     """Rows that share no column, so that each needs one of its own."""
     used, chosen = np.zeros(rows.shape[1], bool), []
     for index, row in enumerate(rows):
@@ -48,7 +50,10 @@ def _disjoint(rows: Booleans) -> list[int]:
     return chosen
 
 
-def _solved(rows: Booleans, budget: int, deadline: float) -> Indices | None:
+def _solved(rows: Mask, budget: int, limits: Iterator[int]) -> Indices | None:
+    require_time()
+    if (nodes := next(limits, None)) is None:
+        raise OutOfSteps
     columns = distinct_columns(rows)
     ones = np.ones(len(columns))
     hits = LinearConstraint(csr_array(rows[:, columns], dtype=float), lb=1)
@@ -58,12 +63,13 @@ def _solved(rows: Booleans, budget: int, deadline: float) -> Indices | None:
         bounds=Bounds(0, 1),
         constraints=[hits, LinearConstraint(ones, ub=budget)],
         # Any set within the budget will do; the objective only steers the search.
-        options={"time_limit": require_time(deadline), "mip_rel_gap": 1},
+        options={"time_limit": seconds_left(), "node_limit": nodes, "mip_rel_gap": 1},
     )
+    require_time()
     if result.status == _INFEASIBLE:
         return None
     if result.x is None:
-        raise TimeoutError
+        raise OutOfSteps
     return columns[result.x > 0.5]
 
 
@@ -85,18 +91,22 @@ class Design(NamedTuple):
 
 
 class DesignSolver:
-    """A pair is listed only once a design has missed it, and then serves every budget."""
+    """Constraint generation: a pair is listed once a design misses it, and serves every budget."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
         self._pairs: dict[tuple[int, int], float] = {}
-        self._greedy = [self._design(())]
-        self._largest = table.ranked(table.everyone, table.every_query)[1]
+        self._greedy = [Design((), [table.everyone], [table.diameter])]
 
-    def greedy(self, budget: int, deadline: float) -> Design:
+    @cached_property
+    def _largest(self) -> Indices:
+        return self.table.ranked(self.table.everyone, self.table.every_query)[1]
+
+    def greedy(self, budget: int) -> Design:
         """Keep adding the query that divides the widest group most evenly."""
         table = self.table
-        while len(self._greedy) <= budget and time.monotonic() < deadline:
+        while len(self._greedy) <= budget:
+            require_time()
             design = self._greedy[-1]
             widest = max(
                 zip(design.gaps, design.groups, strict=True), key=lambda g: (g[0], len(g[1]))
@@ -106,21 +116,19 @@ class DesignSolver:
             self._greedy.append(self._extended(design, ranked[0]))
         return self._greedy[: budget + 1][-1]
 
-    def attempt(self, budget: int, gap: float, deadline: float) -> Design | Refutation:
-        if refutation := crowd(
-            self.table, self.table.everyone, self._largest, budget, gap, deadline
-        ):
+    def attempt(self, budget: int, gap: float, effort: int) -> Design | Refutation:
+        table = self.table
+        if refutation := counting_bound(table, table.everyone, self._largest, budget, gap):
             return refutation
-        labels, design = self.table.labels, self._greedy[: budget + 1][-1]
-        active = np.zeros(0, bool)
+        labels, design = table.labels, self._greedy[: budget + 1][-1]
+        active, limits = np.zeros(0, bool), repeat(effort * _NODES, effort * _PROGRAMS)
         while design.gap > gap:
-            require_time(deadline)
             self._learn_from(design, gap)
             wide = {pair: width for pair, width in self._pairs.items() if width > gap}
             pairs, widths = np.array(list(wide)), np.array(list(wide.values()))
             active = np.pad(active, (0, len(pairs) - len(active)))
             separates = labels[pairs[:, 0]] != labels[pairs[:, 1]]
-            if (queries := hitting_set(separates, active, budget, deadline)) is None:
+            if (queries := hitting_set(separates, active, budget, limits)) is None:
                 return Refutation(widths[active].min(), np.unique(pairs[active]))
             design = self._design(tuple(queries))
         return design
@@ -131,6 +139,7 @@ class DesignSolver:
         missed = [g for g, width in zip(design.groups, design.gaps, strict=True) if width > gap]
         tasks, columns = sum(map(len, missed)), table.values.shape[1] + len(table.queries)
         for group in missed:
+            require_time()
             affordable = min(_COMPARISONS // columns, _NEW_PAIRS * len(group) // _PARTNERS) // tasks
             spaced = group[:: -(-len(group) // max(affordable, 1))]
             anchors = np.union1d(spaced, table.widest(group)[1])
@@ -139,7 +148,7 @@ class DesignSolver:
             for anchor, row in zip(anchors, distances, strict=True):
                 if len(far := np.flatnonzero(row > gap)):
                     counts = (labels[far] != labels[np.searchsorted(group, anchor)]).sum(axis=1)
-                    for partner in far[counts <= 1.25 * counts.min()][:_PARTNERS]:
+                    for partner in far[counts == counts.min()][:_PARTNERS]:
                         one, other = sorted((anchor, group[partner]))
                         self._pairs[one, other] = row[partner]
 

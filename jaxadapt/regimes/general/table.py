@@ -1,56 +1,23 @@
 """Finitely many tasks and candidate queries: the game that both general regimes are played on."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from jaxadapt.measure.problem import Problem
+from jaxadapt.measure.snapshots import values_at
 from jaxadapt.regimes.answers import answer_numbering, rounding_of, tabulate
 from jaxadapt.runtime.arguments import Floats, Indices, Mask
-from jaxadapt.runtime.devices import map_calls, tiles
+from jaxadapt.runtime.clock import require_time
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.solvers.prover.value_numbering import Numbered
-from jaxadapt.solvers.sampling import Grid
-
-_ROUNDS, _TRIES, _TILE = 48, 32, 128
-_SHRINK = 0.6
-
-
-def peaks(problem: Problem, tasks: Floats, inputs: Floats, values: Floats, seed: int) -> Floats:
-    """Zoom in from each task's extremes on the grid `inputs`, where it has `values`."""
-    domain, rng = problem.domain, np.random.default_rng(seed)
-    rows = np.hstack([np.repeat([[1], [-1]], len(tasks), axis=0), np.vstack([tasks, tasks])])
-    best = inputs[np.concatenate([values.argmax(axis=1), values.argmin(axis=1)])]
-    reach = 2 * (domain.upper - domain.lower) * len(inputs) ** (-1 / domain.dim)
-    shrinking = _SHRINK ** np.arange(_ROUNDS)[:, None, None]
-    steps = reach * shrinking * rng.uniform(-1, 1, (_ROUNDS, _TRIES, domain.dim))
-    steps[:, 0] = 0  # standing still comes first, so it wins a tie
-    calls = zip(tiles(rows, _TILE), tiles(best, _TILE), strict=True)
-    found = map_calls(_zoom, (problem, steps), calls, Precision.choose(np.float64))
-    return domain.nearest(np.concatenate(list(found))[: len(rows)])
-
-
-def _zoom(shared: tuple[Problem, Any], rows: Any, starts: Any) -> Any:
-    problem, steps = shared
-    tasks, domain = problem.tasks, problem.domain
-
-    def zoom(row: Any, start: Any) -> Any:
-        def height(x: Any) -> Any:
-            return row[0] * problem.dialogue.answer(tasks.point(row[1:]), domain.point(x))
-
-        def advance(x: Any, moves: Any) -> tuple[Any, None]:
-            tries = (x + moves).clip(domain.lower, domain.upper)
-            return tries[jax.vmap(height)(tries).argmax()], None
-
-        return jax.lax.scan(advance, start, steps)[0]
-
-    return jax.vmap(zoom)(rows, starts)
-
+from jaxadapt.solvers.sampling import Grid, Maxima
+from jaxadapt.solvers.search import evolve
 
 MAX_TASKS = 2**14
 """Larger families are sampled. Labels of this many tasks fit in 16 bits, which sort fast."""
@@ -59,6 +26,11 @@ MAX_ENTRIES = 2**25
 _ENTRIES, _USUAL_ENTRIES = 2**23, 2**21
 _INPUTS = 2**14
 _SAMPLE, _CORNERS = 2**10, 16
+_SLAB = 2**18
+"""The answers that are sorted or numbered between two looks at the clock."""
+_ROUNDS, _OFFSPRING, _SHRINK = 48, 32, 0.6
+SAMPLING_ERROR = 0.05
+"""Two figures from a sample of tasks that differ by less than this share count as equal."""
 
 Labels = NDArray[np.int16]
 
@@ -84,14 +56,14 @@ class Table:
     all_queries: bool
 
     @classmethod
-    def of(cls, problem: Problem, candidates: Any, seed: int) -> "Table":
+    def of(cls, problem: Problem, candidates: ArrayLike | None, seed: int) -> "Table":
         tasks, all_tasks = _tasks(problem, seed)
         inputs = Grid.spread(problem.domain, _input_count(problem, len(tasks)), 2 * seed + 1)
         chosen = None if candidates is None else _candidates(problem, candidates, len(tasks), seed)
         rows = inputs.all_rows()
         answers = values = tabulate(problem, tasks, rows)
         if all_tasks and problem.domain.count is None:
-            extra = peaks(problem, tasks, rows, values, seed)
+            extra = _extreme_inputs(problem, tasks, rows, values, seed)
             rows = np.vstack([rows, extra])
             answers = values = np.hstack([values, tabulate(problem, tasks, extra)])
         if chosen is not None:
@@ -101,7 +73,8 @@ class Table:
         values = values.take(columns if chosen is None else distinct_columns(values), axis=1)
 
         rounding = rounding_of(values)
-        labels, margins = _labelled(answers.take(columns, axis=1), rounding)
+        parts = [_labelled(answers.take(s, axis=1), rounding) for s in _slabs(columns, len(tasks))]
+        labels, margins = (np.hstack(part) for part in zip(*parts, strict=True))
         clearest = np.argsort(-margins, kind="stable")  # these survive rounding best
         kept = np.sort(clearest[distinct_columns(labels.take(clearest, axis=1))])
         return cls(
@@ -134,13 +107,14 @@ class Table:
         )
 
     @cached_property
-    def _numbering(self) -> Any:
+    def _numbering(self) -> Callable[[Floats, Floats], Numbered] | None:
+        require_time()
         return answer_numbering(self.problem)
 
     def _in_order(self, queries: Floats) -> Iterator[tuple[Numbered, Mask]]:
         """The real answers in the order of the floats, and which count as equal to the next."""
-        step = max(_USUAL_ENTRIES // len(self.tasks), 1)
-        for part in np.split(queries, range(step, len(queries), step)):
+        assert self._numbering
+        for part in _slabs(queries, len(self.tasks)):
             floats = tabulate(self.problem, self.tasks, part)
             order = np.argsort(floats, axis=0)
             floats, *reals = (
@@ -157,10 +131,16 @@ class Table:
     def every_query(self) -> Indices:
         return np.arange(len(self.queries))
 
-    @property
-    def most_answers(self) -> int:
-        """The number of different answers to the most telling query."""
-        return int((self.labels == self.everyone[:, None]).sum(axis=0).max())
+    @cached_property
+    def diameter(self) -> float:
+        """The gap that no queries leave."""
+        return self.widest(self.everyone)[0]
+
+    @cached_property
+    def singles_out(self) -> bool:
+        """Whether one answer tells nearly all tasks apart. Then a sample says nothing more."""
+        answers = (self.labels == self.everyone[:, None]).sum(axis=0).max()
+        return bool(answers >= (1 - SAMPLING_ERROR) * len(self.tasks))
 
     def widest(self, members: Indices) -> tuple[float, Indices]:
         """The largest gap between two members at any input, and those two."""
@@ -219,7 +199,7 @@ def _input_count(problem: Problem, tasks: int) -> int:
     return max(min(entries // tasks, _INPUTS), 2 * tasks)
 
 
-def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Floats:
+def _candidates(problem: Problem, candidates: ArrayLike, tasks: int, seed: int) -> Floats:
     grid = Grid.of("candidates", problem.domain, candidates, 2 * seed + 1)
     if grid.count > (most := MAX_ENTRIES // max(tasks, problem.domain.dim, 32)):
         raise ValueError(
@@ -229,8 +209,45 @@ def _candidates(problem: Problem, candidates: Any, tasks: int, seed: int) -> Flo
     return grid.all_rows()
 
 
+def _extreme_inputs(
+    problem: Problem, tasks: Floats, inputs: Floats, values: Floats, seed: int
+) -> Floats:
+    """Where each task is highest and lowest, refined from the grid `inputs` with its `values`.
+
+    Each is one member of an evolution strategy with a shrinking step: a sign, a task and an input.
+    """
+    domain, rng, cut = problem.domain, np.random.default_rng(seed), 1 + problem.tasks.dim
+    spacing = (domain.upper - domain.lower) * len(inputs) ** (-1 / domain.dim)
+    reaches = (2 * spacing * _SHRINK**turn for turn in itertools.count())
+
+    def neighbours(rows: Floats, _: Floats) -> Maxima:
+        steps = next(reaches) * rng.uniform(-1, 1, (_OFFSPRING, 1, domain.dim))
+        steps[0] = 0  # standing still comes first, so it wins a tie
+        moved = np.repeat(rows[None], _OFFSPRING, axis=0)
+        moved[..., cut:] = (rows[:, cut:] + steps).clip(domain.lower, domain.upper)
+        pairs = moved.reshape(-1, rows.shape[1])[:, 1:]
+        found = values_at(problem.dialogue.answer, problem.region, pairs, Precision.host())
+        heights = rows[:, 0] * found.reshape(_OFFSPRING, -1)
+        return Maxima(moved, np.where(np.isfinite(heights), heights, np.inf))  # a fault wins
+
+    starts = [
+        np.column_stack([np.full(len(tasks), sign), tasks, inputs[(sign * values).argmax(axis=1)]])
+        for sign in (1, -1)
+    ]
+    found = Maxima(np.vstack(starts), np.concatenate([values.max(axis=1), -values.min(axis=1)]))
+    return domain.nearest(evolve(found, neighbours, patience=_ROUNDS, noise=np.inf).rows[:, cut:])
+
+
+def _slabs(queries: NDArray[Any], tasks: int) -> Iterator[NDArray[Any]]:
+    step = max(_SLAB // tasks, 256)  # `tabulate` fills narrower tiles up
+    for start in range(0, len(queries), step):
+        require_time()
+        yield queries[start : start + step]
+
+
 def distinct_columns(array: NDArray[Any]) -> Indices:
     """The index of the first column of each kind."""
+    require_time()
     first: dict[bytes, int] = {}
     for index, column in enumerate(np.ascontiguousarray(array.T)):
         first.setdefault(column.tobytes(), index)
