@@ -209,7 +209,7 @@ def test_a_population_compiles_once_wherever_its_zeros_are(tmp_path, compilation
 def test_a_comparison_keeps_the_networks_that_it_trained(tmp_path, monkeypatch):
     half = ja.InContext([], ja.ReluNet.from_layers([([[0.5]], [0.0])]))
     monkeypatch.setattr("jaxadapt.regimes.compare.train_both", lambda *a, **k: Trained(half, None))
-    monkeypatch.setattr("jaxadapt.regimes.compare.general_findings", lambda *a, **k: {})
+    monkeypatch.setattr("jaxadapt.regimes.compare.general_rounds", lambda *a, **k: iter(()))
     text = '[family]\nuse = "mine.py:unit"\n[measure]\nuse = "compare"\nqueries = 0\nweights = 1'
     summary = study.run(write(tmp_path, text))
     assert summary.records[0]["IC_R.upper"] == pytest.approx(0.5, rel=1e-3)

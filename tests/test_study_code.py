@@ -270,6 +270,6 @@ def test_in_python_an_error_keeps_its_type_and_gains_its_line():
 
 
 def test_a_fault_of_jaxadapt_keeps_its_traceback(tmp_path, monkeypatch):
-    monkeypatch.delattr("jaxadapt.regimes.compare.general_findings")
+    monkeypatch.delattr("jaxadapt.regimes.compare.general_rounds")
     result = command("compare", f"{project(tmp_path, 1)}/mine.py:family", "--queries", 0)
     assert type(result.exception) is NameError

@@ -181,13 +181,13 @@ def _failure(record: dict[str, Any]) -> str:
 def _show(record: dict[str, Any]) -> None:
     from tqdm import tqdm
 
+    from jaxadapt.records import comparison_line
     from jaxadapt.study import Run
 
     if record["status"] == "failed":
         outcome = f"failed with {_failure(record)}"
     elif "comparison" in record:
-        kinds = [kind for kind in ("general", "realizable") if kind in record]
-        outcome = ", ".join(f"{k} {record[k]} ({record[f'{k}.strength']})" for k in kinds)
+        outcome = comparison_line(record["comparison"])
     else:
         upper = "inf" if record["upper"] is None else f"{record['upper']:.6g}"
         outcome = f"[{record['lower']:.6g}, {upper}]"

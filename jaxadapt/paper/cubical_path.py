@@ -146,8 +146,8 @@ class CubicalPath(Family):
 
     def lemmas(self, queries: int, weights: int | None) -> Iterable[Lemma]:
         yield midrange_lemma(self.dim, highest=self.depth)
-        regimes: dict[RegimeName, bool] = {"IC_G": False, "A_G": True}
-        for regime, adaptive in regimes.items():
+        for regime in RegimeName.IC_G, RegimeName.A_G:
+            adaptive = regime.adaptive
             lower, upper = self.cubes.best_error(queries, adaptive=adaptive)
             levels = self.cubes.levels_found(queries, adaptive=adaptive)
             reason = (

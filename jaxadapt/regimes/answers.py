@@ -15,6 +15,7 @@ from jaxadapt.measure.problem import Problem, checked_context
 from jaxadapt.measure.results import plain
 from jaxadapt.measure.snapshots import Snapshots
 from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.clock import require_time
 from jaxadapt.runtime.devices import map_calls, power_of_two, tiles
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.solvers.objective import MeasurementError
@@ -48,6 +49,7 @@ def tabulate(problem: Problem, tasks: Floats, inputs: Floats) -> Floats:
     corners = product(range(0, len(tasks), height), range(0, len(inputs), width))
     values = np.empty((len(tasks), len(inputs)))
     for block, (top, left) in zip(blocks, corners, strict=True):
+        require_time()
         place = values[top : top + height, left : left + width]
         place[:] = block[: len(place), : place.shape[1]]
     if not np.isfinite(values).all():
