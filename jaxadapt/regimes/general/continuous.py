@@ -242,11 +242,21 @@ class QueryPool:
             if (idle := idle + 1) > len(design) or record <= noise:
                 break
             unexplained = self._without(self.slopes, np.delete(asked, index, axis=0))
-            errors = [_worst(self._without(unexplained, row[None])) for row in unexplained]
+            lengths = np.linalg.norm(unexplained, axis=1, keepdims=True)
+            directions = unexplained / np.where(lengths > self._negligible, lengths, np.inf)
+            errors = []
+            for direction in directions:
+                require_time()
+                along = np.einsum("ij,j->i", unexplained, direction)
+                errors.append(_worst(unexplained - np.outer(along, direction)))
             if min(errors) < 0.999 * record:
                 best, record, idle = np.argmin(errors), min(errors), 0
                 design[index], asked[index] = self.pool[best], self.slopes[best]
         return design
+
+    @cached_property
+    def _negligible(self) -> float:
+        return _RANK * float(np.linalg.norm(self.slopes))
 
     def _error(self, design: Floats) -> float:
         return _worst(self._without(self.slopes, self._slopes(design)))
@@ -255,7 +265,7 @@ class QueryPool:
         """`slopes` less their projection onto the span of `asked`."""
         require_time()
         _, sizes, basis = np.linalg.svd(asked, full_matrices=False)
-        basis = basis[sizes > _RANK * np.linalg.norm(self.slopes)]
+        basis = basis[sizes > self._negligible]
         unexplained: Floats = slopes - slopes @ basis.T @ basis
         return unexplained
 

@@ -30,6 +30,7 @@ from jaxadapt.runtime.tracing import evaluate
 from jaxadapt.solvers.prover.branch_and_bound import UNCERTIFIABLE
 
 _SMALL_GROUP = 16
+_MIDRANGE = "the midrange of all tasks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +106,7 @@ def blind_learner(family: Family, table: Table) -> tuple[str, InContext]:
     """A wrong guess at a jump costs the whole jump, and asking nothing only half of it."""
     if np.ptp(table.values) > (1 + SAMPLING_ERROR) * table.diameter:
         design = DesignSolver(table).greedy(0)
-        return "the midrange of all tasks", design_learner(family, table, design)[0]
+        return _MIDRANGE, design_learner(family, table, design)[0]
     middle = table.values.min() / 2 + table.values.max() / 2
     return "a constant", InContext([], lambda context, x: middle)
 
@@ -154,12 +155,18 @@ class FiniteGame:
                     continue
                 if not table.all_tasks and gap * (1 + SAMPLING_ERROR) >= table.diameter:
                     continue  # the blind learner is as good on the sample, and safer off it
+                matched = bisection is self.trees and gap >= self.designs.best[budget].gap
+                if table.all_tasks and matched:
+                    continue  # the fixed queries are an agent too
                 if not measure and gap and not table.all_inputs:
                     continue
                 require_time()
-                learner, predict = build(self.known.family, table, bisection.best[budget])
+                # Queries that gain nothing only make a learner harder to measure and to certify.
+                useful = gap < table.diameter
+                plan = bisection.best[budget] if useful else bisection.solver.greedy(0)
+                learner, predict = build(self.known.family, table, plan)
                 if (error := self._upper(gap, learner, predict)) or measure:
-                    self.known.add_learner(name, learner, error)
+                    self.known.add_learner(name if useful else _MIDRANGE, learner, error)
                     self._added.add((name, budget, gap))
 
     def _narrow(self, regime: RegimeName, bisection: Bisection[Any], effort: int) -> bool:
