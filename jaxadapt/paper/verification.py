@@ -107,8 +107,8 @@ def verify(
         ]
         if "address-spike" in settings:
             jobs.append(lambda: ([], [refutation(*counterexample(), seed)]))
-        if scenario is None:
-            jobs.append(lambda: ([], lemmas.claims(settings["pointed-value"], path.eta, seed)))
+        if scenario is None:  # the lemmas are quick, so they go early and a stop seldom costs them
+            jobs.insert(1, lambda: ([], lemmas.claims(settings["pointed-value"], path.eta, seed)))
         outcomes = in_threads(jobs, "verify")  # most time goes to compiling, outside Python's lock
     scenarios = [found for some, _ in outcomes for found in some]
     claims = [claim for _, some in outcomes for claim in some]
