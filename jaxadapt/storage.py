@@ -7,7 +7,6 @@ that names the tensors.
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from jaxadapt.core.learners import Agent, InContext
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.transformer import Transformer, TransformerPredictor
 from jaxadapt.runtime.arguments import Floats, finite_array
+from jaxadapt.runtime.files import write_atomically
 
 FORMAT, VERSION = "jaxadapt", 2
 
@@ -38,8 +38,24 @@ _CONSTRUCTORS: dict[str, Any] = {
 
 
 def save(path: str | os.PathLike[str], model: Storable) -> None:
-    """Write a network or a learner made of networks. A failure leaves any old file as it was."""
-    target = _as_path(path).resolve()
+    """Write a network, or a learner made of networks, to a safetensors file.
+
+    Args:
+        path: The file. A failure leaves any old one as it was.
+        model: A `ReluNet`, a `Transformer`, a `TransformerPredictor`, or an `InContext` or an
+            `Agent` whose maps are all such networks.
+
+    Raises:
+        TypeError: `model` is something else, or holds a Python function.
+        OSError: The file cannot be written.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/net.safetensors", ReluNet.from_layers([([[2.0]], [1.0])]))
+    ...     load(f"{folder}/net.safetensors")([3.0])
+    array([7.])
+    """
+    target = _as_path(path)
     if not isinstance(model, Storable):
         raise TypeError(f"model must be a ReluNet, a Transformer or a learner, got {model!r}")
     tensors: dict[str, Floats] = {}
@@ -47,22 +63,29 @@ def save(path: str | os.PathLike[str], model: Storable) -> None:
     metadata = {"format": FORMAT, "version": str(VERSION), "contents": contents}
     data = safetensors.numpy.save(tensors, metadata | {_CHECKSUM: _BLANK})
     data = data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
-
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically({target: data})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, bit for bit. A file that has changed since is refused."""
+    """Read what `save` wrote, bit for bit. It runs no code from the file.
+
+    Args:
+        path: The file, from this version of jaxadapt or an earlier one.
+
+    Returns:
+        The network or the learner.
+
+    Raises:
+        ValueError: The file is damaged, is not jaxadapt's, or has a later format.
+        OSError: It cannot be read.
+
+    >>> import tempfile
+    >>> learner = InContext([0.5], ReluNet.from_layers([([[0.0, 1.0, 0.0]], [0.0])]))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/learner.safetensors", learner)
+    ...     load(f"{folder}/learner.safetensors").budget
+    1
+    """
     source = _as_path(path)
     data = source.read_bytes()  # once, so that the bytes that are checked are those that are used
     try:
