@@ -209,9 +209,10 @@ def test_an_open_relation_says_how_far_the_regimes_can_differ():
 def test_identifying_a_task_bounds_nothing_where_it_has_no_value():
     with pytest.raises(ja.MeasurementError, match=r"at x = 0\.0"):
         ja.compare(ja.Family(lambda t, x: t / x, ja.Integers(4), ja.Box(-1, 1)), queries=1)
-    between_floats = ja.Family(lambda t, x: t / (x * x - 0.3), ja.Integers(4), UNIT)
-    regime = ja.compare(between_floats, queries=1, candidates=[0.25], seconds=AMPLE)["IC_G"]
-    assert regime.at_least("numerical").upper == np.inf
+    for weight in 1, 1e-40:  # no float shows the fainter pole, so only the prover can tell
+        pole = ja.Family(lambda t, x, w=weight: t * (1 + w / (x * x - 0.3)), ja.Integers(4), UNIT)
+        regime = ja.compare(pole, queries=1, candidates=[0.25], seconds=AMPLE)["IC_G"]
+        assert regime.at_least("numerical").upper == np.inf
     assert "not proved finite" in regime.upper_bound.evidence
 
 
@@ -220,7 +221,7 @@ def test_identifying_a_task_bounds_nothing_where_it_has_no_value():
     [
         (lambda x: jax.lax.lgamma(x + 1), "no rule for `lgamma`"),
         (lambda x: jax.lax.fori_loop(0, 30_000, lambda _, s: s / 2, x), "20,000 operations"),
-        (lambda x: jnp.sin(40 * x) * jnp.cos(9 * x), "allowance of steps was spent"),
+        (lambda x: jnp.sin(40 * x) - jnp.sin(41 * x), "allowance of steps was spent"),
     ],
 )
 def test_a_proof_that_was_not_obtained_says_why(fn, why):

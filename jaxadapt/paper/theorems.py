@@ -17,6 +17,7 @@ from jaxadapt.paper.single import SingleTask
 from jaxadapt.regimes.compare import compare
 from jaxadapt.regimes.comparison import PROOF_SLACK, Comparison, Relation, learner_title
 from jaxadapt.regimes.two_tasks import indistinguishable
+from jaxadapt.runtime.clock import OutOfTime
 from jaxadapt.solvers.sampling import Grid
 
 
@@ -258,6 +259,9 @@ def _two_tasks(family: Family, queries: int) -> Check:
     """The lower bound at work on one set of evenly spread queries."""
     domain, count = Region.of(family.domain), min(queries, 4096)
     points = domain.point(Grid.spread(domain, count).all_rows()) if count else np.zeros(0)
-    pair = indistinguishable(family, InContext(points, lambda context, x: 0.0))
+    try:
+        pair = indistinguishable(family, InContext(points, lambda context, x: 0.0))
+    except OutOfTime:
+        return Check.guard(False, "time ran out before two tasks were found; raise seconds")
     found = f"{count} evenly spread queries confuse two tasks that force {pair.lower_bound}"
     return Check.guard(pair.lower >= 0.5, found)
