@@ -142,11 +142,13 @@ def _gather(
 
     rounds = general_rounds(known, sorted({budget.queries for budget in general}), candidates)
     next(rounds, None)
-    for steps, budget in product(TRAINING_STEPS, realizable):
-        _train(known, budget, steps)
-    steps = PROOF_STEPS
+    for steps in TRAINING_STEPS:
+        for budget in realizable:
+            _train(known, budget, steps)
+        known.prove(budgets, PROOF_STEPS)
+    steps = 8 * PROOF_STEPS
     # Where the family's own learners decide every relation, their proofs are all that is left.
-    while known.prove(budgets, steps) and not general and not realizable:
+    while not general and not realizable and known.prove(budgets, steps):
         steps *= 8
     for _ in rounds:
         known.prove(budgets, PROOF_STEPS)

@@ -120,7 +120,8 @@ class KnownBounds:
         # Of learners that share a name, the last stays: the best that was fully measured.
         within.sort(key=lambda m: (m.finished, -m.result.lower if m.result else 0))
         measured = {m.name: (m.learner, m.result) for m in within if m.result}
-        unproved = {m.name: _UNMEASURED for m in within if not m.finished}
+        finished = {m.name for m in within if m.finished}
+        unproved = {m.name: _UNMEASURED for m in within if m.name not in finished}
         for measurement in self._estimated(regimes.values()):
             if measurement.obstacle or (cut_short and not measurement.proof_steps):
                 why = measurement.obstacle or "no time was left for a certificate; raise seconds"
