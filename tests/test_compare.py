@@ -342,7 +342,7 @@ def test_wherever_time_runs_out_the_ends_hold_and_the_result_says_so(monkeypatch
 
 def test_nothing_is_compiled_or_trained_after_the_deadline(monkeypatch):
     tick(monkeypatch, 100)
-    monkeypatch.setattr("jaxadapt.regimes.compare.train_both", lambda *_, **__: pytest.fail(""))
+    monkeypatch.setattr("jaxadapt.regimes.compare.train_both", None)
     chex.clear_trace_counter()
     untraced = ja.InContext([], chex.assert_max_traces(lambda context, x: 0.0, n=0))
     comparison = ja.compare(paper.CubicalPath(1, 3), 1, 9, learners={"mine": untraced})

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, product
+from itertools import islice, product, takewhile
 from typing import Any, overload
 
 from numpy.typing import ArrayLike
@@ -15,7 +15,7 @@ from jaxadapt.regimes.general import general_rounds
 from jaxadapt.regimes.known_bounds import KnownBounds
 from jaxadapt.regimes.training import STEPS, can_train, train_both
 from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
-from jaxadapt.runtime.clock import OutOfTime, require_time, time_limit
+from jaxadapt.runtime.clock import OutOfTime, out_of_time, require_time, time_limit
 from jaxadapt.runtime.hosts import on_this_host
 
 Learners = Iterable[Learner] | Mapping[str, Learner]
@@ -132,8 +132,9 @@ def _gather(
     candidates: ArrayLike | None,
 ) -> None:
     """Cheap evidence comes first, and work with no fixed end last, so a stop loses least."""
-    for budget in budgets:
-        known.add(known.family.lemmas(*budget), budget)
+    for index, budget in enumerate(budgets):
+        if not (index and out_of_time()):
+            known.add(known.family.lemmas(*budget), budget)
     for budget in budgets:
         known.add_known_learners(budget)
     general, realizable = _undecided(known, budgets)
@@ -157,7 +158,7 @@ def _gather(
 def _undecided(known: KnownBounds, budgets: list[Budget]) -> tuple[list[Budget], list[Budget]]:
     """The budgets at which the general relation is open, and the realizable one."""
     undecided: dict[str, list[Budget]] = {"general": [], "realizable": []}
-    for budget in budgets:
+    for budget in takewhile(lambda _: not out_of_time(), budgets):
         for kind, relation in known.comparison(budget).relations().items():
             undecided[kind] += [budget] * (relation.symbol == "?")
     return undecided["general"], undecided["realizable"]

@@ -58,7 +58,7 @@ class Regime(Bracket):
 
     Attributes:
         learner: A learner that attains the upper end, or None if none was built.
-        evidence: Every bound that is known for the regime, the looser ones too.
+        evidence: Each different bound that is known for the regime, the looser ones too.
 
     >>> import jaxadapt as ja
     >>> regime = ja.compare(ja.paper.SingleTask(), queries=1)["A_G"]

@@ -1,9 +1,10 @@
 """All that is known about one family, and the inclusions that carry it between regimes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 from jaxadapt.core.bounds import Bound, Strength
 from jaxadapt.core.family import Family, Lemma, RegimeName
@@ -54,7 +55,8 @@ class KnownBounds:
 
     family: Family
     seed: int
-    lemmas: list[tuple[Lemma, Budget]] = field(default_factory=list)
+    lemmas: dict[Hashable, list[tuple[Lemma, Budget]]] = field(default_factory=dict)
+    """Grouped by what they state, since a list of budgets repeats a few bounds many times."""
     measurements: list[Measurement] = field(default_factory=list)
 
     @cached_property
@@ -77,27 +79,28 @@ class KnownBounds:
                 raise TypeError(f"lemmas() must give Lemma objects, got {lemma!r}")
             _require_within(lemma, budget)
             if not lemma.regime.realizable or budget.weights is not None:
-                self.lemmas.append((lemma, budget))
+                self._keep(lemma, budget)
             elif lemma.learner:  # its own size says where it counts
-                self.lemmas.append(_attained(lemma.learner, lemma.bound))
+                self._keep(*_attained(lemma.learner, lemma.bound))
 
     def add_learner(self, name: str, learner: Learner, error: Bound | None = None) -> None:
         """Keep a learner with an upper bound on its `error`, or else measure it if time allows."""
         if error:
-            self.lemmas.append(_attained(learner, error, name))
+            self._keep(*_attained(learner, error, name))
         elif not any(learner is other.learner for other in self.measurements):
             result = None if out_of_time() else worst_case(self.family, learner, seed=self.seed)
             self.measurements.append(Measurement(name, learner, result))
 
     def add_known_learners(self, budget: Budget) -> None:
         """Measure the family's own learners, unless its lemmas leave them nothing to add."""
-        closed = all(r.learner and r.lower == r.upper for r in self.comparison(budget).values())
-        if closed or out_of_time():
+        if out_of_time():
+            return
+        if all(r.learner and r.lower == r.upper for r in self._regimes(budget).values()):
             return
         seen = {learner_title(m.name, m.learner) for m in self.measurements}
         for name, learner in self.family.known_learners(*budget).items():
             require_learner(f"known_learners()[{name!r}]", learner)
-            bounded = any(lemma.learner is learner for lemma, _ in self.lemmas)
+            bounded = any(lemma.learner is learner for lemma, _ in chain(*self.lemmas.values()))
             new = not bounded and learner_title(name, learner) not in seen
             if new and learner.budget <= budget.queries:
                 self.add_learner(name, learner)
@@ -128,13 +131,20 @@ class KnownBounds:
                 unproved[measurement.name] = why
         return Comparison(budget, regimes, measured, self.scale, self.rounding, unproved, cut_short)
 
+    def _keep(self, lemma: Lemma, budget: Budget) -> None:
+        stated = lemma.regime, lemma.end, lemma.bound.value, lemma.bound.strength
+        self.lemmas.setdefault((*stated, lemma.learner is None), []).append((lemma, budget))
+
     def _regimes(self, budget: Budget) -> dict[RegimeName, Regime]:
-        known = self.lemmas + [e for m in self.measurements if (e := self._estimate(m))]
+        groups = [
+            *self.lemmas.values(),
+            *([e] for e in map(self._estimate, self.measurements) if e),
+        ]
         dim, regimes = math.prod(self.family.domain.shape), {}
         for name in RegimeName:
             if budget.weights is not None or not name.realizable:
-                carried = (_carried(*lemma, name, budget, dim) for lemma in known)
-                regimes[name] = Regime.of(name, [*filter(None, carried)], self.scale, self.rounding)
+                carried = filter(None, (_first_carried(g, name, budget, dim) for g in groups))
+                regimes[name] = Regime.of(name, list(carried), self.scale, self.rounding)
         return regimes
 
     def _estimate(self, measurement: Measurement) -> tuple[Lemma, Budget] | None:
@@ -197,22 +207,26 @@ def _attained(learner: Learner, error: Bound, name: str | None = None) -> tuple[
     return Lemma(regime_of(learner), "upper", error, learner), Budget(learner.budget, learner.size)
 
 
-def _carried(lemma: Lemma, at: Budget, regime: RegimeName, to: Budget, dim: int) -> Lemma | None:
-    """What a lemma says about another regime and budget, on a domain of dimension `dim`.
+def _first_carried(
+    lemmas: Iterable[tuple[Lemma, Budget]], regime: RegimeName, budget: Budget, dim: int
+) -> Lemma | None:
+    """The first that holds for another regime and budget too, on a domain of dimension `dim`.
 
     What a smaller class of learners achieves, a larger one does too. What the larger cannot, the
     smaller cannot either.
     """
-    sides = (lemma.regime, at), (regime, to)
-    smaller, larger = sides if lemma.end == "upper" else sides[::-1]
-    bound, learner = lemma.bound, lemma.learner
-    if (reasons := _inclusion(*smaller, *larger, dim, learner)) is None:
-        return None
-    if reasons:
-        bound = replace(bound, evidence=f"{bound.evidence}; from {lemma.regime} by {reasons}")
-    if learner and regime.adaptive:
-        learner = learner.as_agent()
-    return Lemma(regime, lemma.end, bound, learner)
+    for lemma, at in lemmas:
+        sides = (lemma.regime, at), (regime, budget)
+        smaller, larger = sides if lemma.end == "upper" else sides[::-1]
+        bound, learner = lemma.bound, lemma.learner
+        if (reasons := _inclusion(*smaller, *larger, dim, learner)) is None:
+            continue
+        if reasons:
+            bound = replace(bound, evidence=f"{bound.evidence}; from {lemma.regime} by {reasons}")
+        if learner and regime.adaptive:
+            learner = learner.as_agent()
+        return Lemma(regime, lemma.end, bound, learner)
+    return None
 
 
 def _inclusion(

@@ -1,6 +1,6 @@
 """Both general regimes solved on a table, with their plans as runnable learners."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -123,63 +123,56 @@ class FiniteGame:
     table: Table
     trees: Bisection[Tree]
     designs: Bisection[Design]
-    _added: set[tuple[str, int, float]] = field(default_factory=set)
-    """What `known` has already: a regime or a kind of plan, a budget and a gap."""
+    _added: set[tuple[RegimeName, str, int, float]] = field(default_factory=set)
+    """What `known` has already: a regime, an end, a budget and a gap."""
 
     @classmethod
     def greedy(cls, known: KnownBounds, table: Table, budgets: Sequence[int]) -> "FiniteGame":
         trees = Bisection.greedy(TreeSolver(table), budgets)
         return cls(known, table, trees, Bisection.greedy(DesignSolver(table), budgets))
 
-    def narrow(self, effort: int) -> bool:
-        """One round of search, and its lower ends. True if all brackets are closed."""
-        return all(
-            [
-                self._narrow(RegimeName.A_G, self.trees, effort),
-                self._narrow(RegimeName.IC_G, self.designs, effort),
-            ]
-        )
-
-    def add_learners(self, *, measure: bool = True) -> None:
-        """Each new plan as a learner. Without `measure`, only if the table settles its error."""
-        table = self.table
-        kinds: list[tuple[str, Bisection[Any], Callable[..., tuple[Learner, Midrange]]]] = [
-            ("a hitting set", self.designs, design_learner),
-            ("a decision tree", self.trees, tree_learner),
-        ]
-        for name, bisection, build in kinds:
-            # Budgets with one gap share the plan of the smallest.
-            first = {plan.gap: budget for budget, plan in reversed(bisection.best.items())}
-            for gap, budget in reversed(first.items()):
-                if (name, budget, gap) in self._added:
-                    continue
-                if not table.all_tasks and gap * (1 + SAMPLING_ERROR) >= table.diameter:
-                    continue  # the blind learner is as good on the sample, and safer off it
-                matched = bisection is self.trees and gap >= self.designs.best[budget].gap
-                if table.all_tasks and matched:
-                    continue  # the fixed queries are an agent too
-                if not measure and gap and not table.all_inputs:
-                    continue
-                require_time()
-                # Queries that gain nothing only make a learner harder to measure and to certify.
-                useful = gap < table.diameter
-                plan = bisection.best[budget] if useful else bisection.solver.greedy(0)
-                learner, predict = build(self.known.family, table, plan)
-                if (error := self._upper(gap, learner, predict)) or measure:
-                    self.known.add_learner(name if useful else _MIDRANGE, learner, error)
-                    self._added.add((name, budget, gap))
-
-    def _narrow(self, regime: RegimeName, bisection: Bisection[Any], effort: int) -> bool:
+    def narrow(self, regime: RegimeName, effort: int) -> bool:
+        """One round of search, and its lower ends. True if all the regime's brackets are closed."""
+        bisection = self.trees if regime.adaptive else self.designs
         try:
             return bisection.narrow(effort)
         finally:  # a refutation stands when time runs out
             last = {gap: budget for budget, gap in bisection.lower.items()}
             # The largest budget with a gap implies the others, but at 0 it is surer.
             for gap, budget in [*last.items(), (bisection.lower.get(0, 0), 0)]:
-                if gap and (regime, budget, gap) not in self._added:
+                if gap and (regime, "lower", budget, gap) not in self._added:
                     lemma = Lemma(regime, "lower", self._lower(gap, budget))
                     self.known.add([lemma], Budget(budget, None))
-                    self._added.add((regime, budget, gap))
+                    self._added.add((regime, "lower", budget, gap))
+
+    def add_learners(self, regime: RegimeName, *, measure: bool = True) -> None:
+        """Each new plan as a learner. Without `measure`, only if the table settles its error."""
+        table = self.table
+        bisection: Bisection[Any] = self.trees if regime.adaptive else self.designs
+        build = tree_learner if regime.adaptive else design_learner
+        # Budgets with one gap share the plan of the smallest.
+        first = {plan.gap: budget for budget, plan in reversed(bisection.best.items())}
+        for gap, budget in reversed(first.items()):
+            if table.all_tasks:  # fixed queries are an agent too
+                matched = regime.adaptive and gap >= self.designs.best[budget].gap
+            else:  # the blind learner is as good on the sample, and safer off it
+                matched = gap * (1 + SAMPLING_ERROR) >= table.diameter
+            unsettled = gap and not table.all_inputs
+            if (
+                matched
+                or (regime, "upper", budget, gap) in self._added
+                or (unsettled and not measure)
+            ):
+                continue
+            require_time()
+            name = "a decision tree" if regime.adaptive else "a hitting set"
+            plan = bisection.best[budget]
+            if gap >= table.diameter:  # useless queries only make it harder to measure and certify
+                name, plan = _MIDRANGE, bisection.solver.greedy(0)
+            learner, predict = build(self.known.family, table, plan)
+            if (error := self._upper(gap, learner, predict)) or measure:
+                self.known.add_learner(name, learner, error)
+                self._added.add((regime, "upper", budget, gap))
 
     def _lower(self, gap: float, budget: int) -> Bound:
         """What no learner can do on some of the tasks, none can do on all of them."""
