@@ -17,7 +17,7 @@ from jaxadapt.runtime.clock import require_time, seconds_left
 
 _NEW_ENTRIES = 2**12
 _INFEASIBLE = 2
-_PROGRAMS, _NODES = 16, 64
+_PROGRAMS, _NODES = 64, 64
 """An attempt of least effort may solve so many integer programs, of so many nodes each."""
 
 
