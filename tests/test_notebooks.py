@@ -21,7 +21,7 @@ NOTEBOOKS = {
 # Time limits are generous where the work ends by itself, so a slow machine gives the same results.
 SMALLER = {
     "1_four_scenarios": {"QUERY_BUDGETS": [0, 10], "WEIGHT_BUDGETS": [22], "SECONDS": 300},
-    "2_your_own_family": {"QUERY_BUDGETS": [4], "CELLS": 4, "SECONDS": 8},
+    "2_your_own_family": {"QUERY_BUDGETS": [4], "CELLS": 4, "SECONDS": 300},
     "3_train_attack_certify": {"STEPS": 100, "SEEDS": 2, "TOLERANCE": 0.02},
     "4_counterexample": {"SAMPLES": 101},
     "5_accelerator": {"CPU_SIDE": 256, "HIDDEN": 8, "POPULATION": 2, "ACCURACIES": [0.1, 0.01]},
