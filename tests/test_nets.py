@@ -1,6 +1,7 @@
 from fractions import Fraction as F
 from itertools import pairwise
 
+import chex
 import exact
 import jax
 import numpy as np
@@ -44,6 +45,18 @@ def test_a_network_is_a_pytree_under_jit_vmap_and_grad():
     gradient = jax.grad(lambda net: net(x[0])[0])(net)
     (w, b), _ = net.to_layers()
     np.testing.assert_allclose(gradient.layers[1][0][0], np.maximum(w @ x[0] + b, 0), 1e-5)
+
+
+class TestWithAndWithoutJit(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_a_network_and_its_transformer_keep_leading_axes(self):
+        rng = np.random.default_rng(3)
+        net, tokens = random_net(rng, 3, 5, 2), rng.normal(size=(4, 1, 3))
+        expected = np.array([[exact.forward(net.to_layers(), x)] for (x,) in tokens], float)
+        for model in (net, nets.Transformer.from_relu_net(net)):
+            found = self.variant(lambda model, x: model(x))(model, tokens)
+            chex.assert_shape(found, (4, 1, 2))
+            chex.assert_trees_all_close(found, expected, rtol=1e-5)
 
 
 def test_the_identity_has_slope_one_at_its_kink():

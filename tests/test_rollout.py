@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +53,18 @@ def test_it_works_under_jit_vmap_and_grad():
     np.testing.assert_allclose(slopes(jnp.array([0.25, 0.5])), [0.5, 1.0])
 
 
+def test_new_weights_of_a_learner_need_no_new_trace():
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def second_query(agent):
+        return ja.rollout(STEPS, agent, 0.0).x[1]
+
+    for point in (0.25, 0.75):
+        assert second_query(ja.Agent(0.5, [nets.affine([[0, point]])], zero, 2)) == point
+
+
 @pytest.mark.parametrize("predict", [zero, nets.affine(np.arange(11.0)[None])])
 def test_an_in_context_learner_embeds_as_an_agent(predict):
     learner = ja.InContext([[0.1, 0.2], [0, 0.4], [0.5, 0.6]], predict)
@@ -76,7 +89,7 @@ def test_size_is_the_largest_network_and_none_with_a_function():
 
 def test_no_queries_at_all():
     context = ja.rollout(LINES, ja.InContext([], zero), {"a": [0, 0], "b": 0})
-    assert (context.x.shape, context.y.shape) == ((0, 2), (0,))
+    chex.assert_shape(list(context), [(0, 2), (0,)])
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import Partial
 
 from jaxadapt.core.family import Family, require_family
 from jaxadapt.core.learners import Agent, Context, Learner, require_learner, returned
 from jaxadapt.core.spaces import Integers, Region, Space
 from jaxadapt.nets.relu_net import NetStack
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.runtime.arguments import Floats, PyTree
 from jaxadapt.runtime.precision import Precision, under_transform
 from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 from jaxadapt.runtime.tracing import Traced, run, trace
@@ -24,9 +25,9 @@ from jaxadapt.runtime.tracing import Traced, run, trace
 class Dialogue:
     """A family's answers and a learner's questions, as a pytree that maps a task to a context."""
 
-    answer: Callable[[Any, Any], Any]
+    answer: Callable[[PyTree, Any], Any]
     opening: Any
-    next_point: Callable[[Context, Any], Any] | None
+    next_point: Callable[[Context, Array], Array] | None
     budget: int = field(metadata={"static": True})
     integer_points: bool = field(metadata={"static": True})
 
@@ -48,7 +49,7 @@ class Dialogue:
         next_point = _next_point(learner, domain) if isinstance(learner, Agent) else None
         return cls(answer, opening, next_point, budget, isinstance(domain, Integers))
 
-    def __call__(self, task: Any) -> tuple[Context, Any]:
+    def __call__(self, task: PyTree) -> tuple[Context, Array]:
         """The context, and its queries as they were asked, before any cast to integers."""
         kind = int if self.integer_points else float
         asked = jnp.asarray(self.opening, float)
@@ -56,13 +57,13 @@ class Dialogue:
         if (next_point := self.next_point) is None:
             return Context(asked.astype(kind), answers), asked
 
-        def step(state: tuple[Any, Any], n: Any) -> tuple[tuple[Any, Any], None]:
+        def step(state: tuple[Array, Array], n: Array) -> tuple[tuple[Array, Array], None]:
             asked, answers = state
             point = next_point(Context(asked.astype(kind), answers), n).reshape(asked.shape[1:])
             answer = self.answer(task, point.astype(kind))
             return (asked.at[n].set(point), answers.at[n].set(answer)), None
 
-        def padded(rows: Any) -> Any:
+        def padded(rows: Array) -> Array:
             return jnp.concatenate([rows, jnp.zeros((self.budget - 1, *rows.shape[1:]))])
 
         start = padded(asked), padded(answers)
@@ -71,11 +72,27 @@ class Dialogue:
 
 
 @using(STANDARD_PROMOTION)
-def rollout(family: Family, learner: Learner, task: Any) -> Context:
-    """The context that `learner` gathers on `task`. An agent's queries run as one `lax.scan`.
+def rollout(family: Family, learner: Learner, task: PyTree) -> Context:
+    """The context that a learner gathers on one task. An agent's queries run as one `lax.scan`.
 
-    On concrete values it computes in float64 and returns NumPy; under `jit`, `vmap` or `grad` it
-    follows the caller's precision. Only measurements check that queries stay in the domain.
+    Args:
+        family: The tasks.
+        learner: An `InContext` or an `Agent`.
+        task: A pytree of values, shaped like `family.tasks`.
+
+    Returns:
+        A `Context`. On concrete values it is NumPy, computed in float64; under `jit`, `vmap` or
+        `grad` it follows the caller's precision. Only measurements check that queries stay in the
+        domain.
+
+    Raises:
+        TypeError: The family or a query map cannot be traced, or returns no real numbers.
+        ValueError: The task or a query has the wrong shape, or is not an integer where it must be.
+
+    >>> import jaxadapt as ja
+    >>> lines = Family(lambda slope, x: slope * x, ja.Box(0, 4), ja.Box(0, 1))
+    >>> rollout(lines, ja.InContext([0.5, 1.0], lambda context, x: 0.0), 3.0).y.tolist()
+    [1.5, 3.0]
     """
     task = require_family(family).as_task(task)
     if under_transform():
@@ -90,7 +107,7 @@ def traced_family(family: Family) -> Traced:
     return trace(family.value, example(family.tasks), example(family.domain))
 
 
-def example(spaces: Any) -> Any:
+def example(spaces: PyTree) -> PyTree:
     """The last point of a pytree of spaces, to trace with. It shows how large integers get."""
     region = Region.of(spaces)
     return region.point(region.upper)
@@ -108,14 +125,14 @@ def _snapped(points: Floats, domain: Region) -> Floats:
     return np.where(inside, domain.nearest(rows), rows).reshape(points.shape)
 
 
-def _next_point(agent: Agent, domain: Space) -> Callable[[Context, Any], Any] | None:
+def _next_point(agent: Agent, domain: Space) -> Callable[[Context, Array], Array] | None:
     query = agent.query
     if agent.budget <= 1:
         return None
     if not callable(query):
         return Partial(_ask_networks, NetStack.of(query))
 
-    def ask(context: Context, n: Any) -> Any:
+    def ask(context: Context, n: Array) -> Array:
         return returned("query", query, query(context, n), domain.shape)
 
     if under_transform():
@@ -123,5 +140,5 @@ def _next_point(agent: Agent, domain: Space) -> Callable[[Context, Any], Any] | 
     return trace(ask, example_context(domain, agent.budget), np.int64(1))
 
 
-def _ask_networks(maps: NetStack, context: Context, n: Any) -> Any:
+def _ask_networks(maps: NetStack, context: Context, n: Array) -> Array:
     return maps(n - 1, context.flat())

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxadapt.runtime.arguments import Floats, Mask, finite_array, whole_number
+from jaxadapt.runtime.arguments import Floats, Mask, PyTree, finite_array, whole_number
 from jaxadapt.runtime.precision import array_module, under_transform
 
 MAX_COUNT = 2**53
@@ -16,13 +17,24 @@ MAX_COUNT = 2**53
 
 
 class Box:
-    """A closed box. The ends are scalars or arrays of one shape, and may be equal.
+    """A closed box of real arrays, for tasks or inputs to range over.
 
-    >>> Box(0, [1, 2]).shape
-    (2,)
+    Args:
+        lower, upper: The ends, which may be equal: arrays of one shape, or a scalar for either.
+
+    Attributes:
+        lower, upper: The ends as float64 arrays.
+        shape: The shape of a point.
+
+    Raises:
+        TypeError: An end is not made of real numbers.
+        ValueError: The ends are not finite, differ in shape, cross, or are too far apart.
+
+    >>> Box(0, [1, 2])
+    Box([0.0, 0.0], [1.0, 2.0])
     """
 
-    def __init__(self, lower: Any, upper: Any) -> None:
+    def __init__(self, lower: ArrayLike, upper: ArrayLike) -> None:
         ends = finite_array("lower", lower), finite_array("upper", upper)
         if ends[0].shape != ends[1].shape and all(end.ndim for end in ends):
             raise ValueError(
@@ -33,7 +45,7 @@ class Box:
         self.lower, self.upper = (np.array(end) for end in np.broadcast_arrays(*ends))
         self.shape: tuple[int, ...] = self.lower.shape
         if (self.lower > self.upper).any():
-            raise ValueError(f"lower must not exceed upper, got {lower} and {upper}")
+            raise ValueError(f"lower must not exceed upper, got {lower!s} and {upper!s}")
         if (self.upper / 2 - self.lower / 2 > np.finfo(float).max / 2).any():
             raise ValueError("upper - lower must fit in a float64")
 
@@ -42,7 +54,18 @@ class Box:
 
 
 class Integers:
-    """Arrays of the given shape with entries 0, ..., count - 1."""
+    """Integer arrays with entries 0, ..., count - 1, for tasks or inputs to range over.
+
+    Args:
+        count: How many values each entry takes, from 1 to 2^53.
+        shape: The shape of a point. By default it is a scalar.
+
+    Raises:
+        TypeError, ValueError: `count` or a size is not a whole number in its range.
+
+    >>> Integers(2, 8)  # strings of 8 bits
+    Integers(2, shape=(8,))
+    """
 
     def __init__(self, count: int, shape: int | tuple[int, ...] = ()) -> None:
         self.count = whole_number("count", count, 1, MAX_COUNT)
@@ -58,7 +81,7 @@ class Integers:
 Space = Box | Integers
 
 
-def as_point(name: str, space: Space, value: Any) -> Any:
+def as_point(name: str, space: Space, value: ArrayLike) -> Any:
     """`value` as an array of the space's shape and kind."""
     array = array_module().asarray(value) if under_transform() else finite_array(name, value)
     if array.shape != space.shape:
@@ -67,7 +90,7 @@ def as_point(name: str, space: Space, value: Any) -> Any:
         return array.astype(float)
     # JAX would clamp a bad index and answer for some other task.
     if not under_transform() and (array != np.clip(array.round(), 0, space.count - 1)).any():
-        raise ValueError(f"{name} must hold integers from 0 to {space.count - 1}, got {value}")
+        raise ValueError(f"{name} must hold integers from 0 to {space.count - 1}, got {value!s}")
     return array.astype(int)
 
 
@@ -91,7 +114,7 @@ class Region:
     integer_leaves: tuple[bool, ...] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, spaces: Any) -> "Region":
+    def of(cls, spaces: PyTree) -> "Region":
         leaves, structure = jax.tree.flatten(spaces)
         return cls(
             np.concatenate([[], *(space.lower.ravel() for space in leaves)]),
@@ -129,7 +152,7 @@ class Region:
             return None
         return math.prod(int(width) + 1 for width in self.upper - self.lower)
 
-    def point(self, rows: Any) -> Any:
+    def point(self, rows: np.ndarray | jax.Array) -> PyTree:
         """The pytree that a row stands for. Leading axes are kept."""
         leaves, start = [], 0
         for shape, integer in zip(self.shapes, self.integer_leaves, strict=True):
@@ -139,7 +162,7 @@ class Region:
             start = stop
         return jax.tree.unflatten(self.structure, leaves)
 
-    def rows(self, name: str, stacked: Any) -> Floats:
+    def rows(self, name: str, stacked: PyTree) -> Floats:
         """The rows of explicit points, stacked on a first axis. All must lie in the region."""
         try:
             parts = self.structure.flatten_up_to(stacked)
@@ -213,7 +236,7 @@ def rounding_in(dtype: np.dtype[Any]) -> float:
     return _ROUNDING_ULPS * float(np.finfo(dtype).eps)
 
 
-def widths(region: Region) -> Any:
+def widths(region: Region) -> jax.Array:
     """How far each coordinate can move continuously."""
     return jnp.where(region.integer, 0, region.upper - region.lower)
 

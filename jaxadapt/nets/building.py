@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxadapt.nets.relu_net import ReluNet
+from jaxadapt.nets.relu_net import ReluNet, parameter
 from jaxadapt.runtime.arguments import Floats, whole_number
 
 MAX_ENTRIES = 2**27
@@ -37,7 +37,16 @@ class _Node:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Signal:
-    """An affine combination of inputs and neurons: add them, and scale them by numbers."""
+    """A value in the formula given to `network`: an affine combination of inputs and neurons.
+
+    Signals and numbers may be added and subtracted, and a signal scaled or divided by a number.
+
+    Raises:
+        TypeError: Two signals are multiplied (use `product`), or one is used as a condition.
+
+    >>> network(lambda v: (v[0] - 2 * v[1]) / 4 + 1, inputs=2)([8.0, 2.0])
+    array([2.])
+    """
 
     terms: dict[_Node, float]
     offset: float = 0.0
@@ -94,7 +103,20 @@ def total(parts: Sequence[Signal | float]) -> Signal:
 
 
 def relu(signal: Signal | float) -> Signal:
-    """One new neuron. On a sum that cannot be negative it is the cheapest way to carry it on."""
+    """One new neuron. On a sum that cannot be negative it is the cheapest way to carry it on.
+
+    Args:
+        signal: A signal or a number.
+
+    Returns:
+        The signal max(signal, 0).
+
+    Raises:
+        ValueError: The network would be deeper than 65,536 layers.
+
+    >>> network(lambda v: relu(v[0] - 1), inputs=1)([[0.0], [3.0]]).tolist()
+    [[0.0], [2.0]]
+    """
     signal = total([signal])
     if not signal.terms:
         return Signal({}, max(signal.offset, 0.0))
@@ -110,10 +132,23 @@ def network(
     nonnegative: bool = False,
     min_depth: int = 1,
 ) -> ReluNet:
-    """The network that computes `formula` of its `inputs` inputs.
+    """Lay a formula out in layers.
 
     A value that skips layers is passed through them, and every such weight counts in the size.
-    Passing an input on takes two neurons a layer, or one if inputs are promised `nonnegative`.
+
+    Args:
+        formula: From a list of `Signal`s to a signal or a number, or to a sequence of them.
+        inputs: The length of that list.
+        nonnegative: A promise that no input is negative. Passing one on then takes one neuron a
+            layer rather than two.
+        min_depth: Pass the outputs on until there are this many layers.
+
+    Returns:
+        The `ReluNet` that computes the formula.
+
+    Raises:
+        TypeError: The formula does what a ReLU network cannot, such as multiply two signals.
+        ValueError: The network would hold over 2^27 numbers, 2^16 layers or 2^20 inputs.
 
     >>> net = network(lambda v: relu(v[0] - v[1]) + v[1], inputs=2)
     >>> net([3.0, -5.0]), net.size
@@ -173,18 +208,50 @@ def _matrices(rows: list[Signal], read: list[_Node], width: int) -> tuple[Floats
     return weights, bias
 
 
-def affine(weights: Any, bias: Any = None) -> ReluNet:
-    """The network of depth 1 that computes `weights @ x + bias`."""
-    return ReluNet.from_layers([(weights, np.zeros(len(weights)) if bias is None else bias)])
+def affine(weights: ArrayLike, bias: ArrayLike | None = None) -> ReluNet:
+    """The network of depth 1 that computes `weights @ x + bias`.
+
+    Args:
+        weights: Of shape (out, in).
+        bias: Of shape (out,). By default it is zero.
+
+    Raises:
+        ValueError: The shapes do not match, or a number is not finite.
+
+    >>> affine([[1, 2]], [3])([10, 100])
+    array([213.])
+    """
+    if bias is None:
+        bias = np.zeros(len(weights := parameter("weights", weights, ndim=2)))
+    return ReluNet.from_layers([(weights, bias)])
 
 
 def pass_through(width: int, depth: int, *, nonnegative: bool = False) -> ReluNet:
-    """The identity in `depth` layers; half the size if only for `nonnegative` inputs."""
+    """The identity as a network.
+
+    Args:
+        width: The number of inputs, and of outputs.
+        depth: The number of affine layers.
+        nonnegative: A promise that no input is negative, which halves the size.
+
+    Raises:
+        TypeError, ValueError: `width` or `depth` is not a whole number within `network`'s limits.
+
+    >>> pass_through(2, depth=3)([-1.0, 4.0])
+    array([-1.,  4.])
+    """
     return network(lambda inputs: inputs, width, nonnegative=nonnegative, min_depth=depth)
 
 
 def compose(outer: ReluNet, *inner: ReluNet) -> ReluNet:
-    """`outer` after the others, the last of them first. Affine layers that meet are merged.
+    """The network that applies others in turn. Affine layers that meet are merged.
+
+    Args:
+        outer: The network that is applied last.
+        *inner: Those before it. The last of them is applied first.
+
+    Raises:
+        ValueError: One network's outputs do not match the next one's inputs.
 
     >>> compose(affine([[2.0]]), affine([[1.0]], [3.0]))([1.0])
     array([8.])
@@ -202,7 +269,17 @@ def compose(outer: ReluNet, *inner: ReluNet) -> ReluNet:
 
 
 def side_by_side(*nets: ReluNet) -> ReluNet:
-    """Each network on its own slice of the inputs. Shallow ones are passed through to the end."""
+    """The network that applies each of several to its own slice of the inputs.
+
+    Args:
+        *nets: In the order of their inputs and outputs. Shallow ones are passed through to the end.
+
+    Raises:
+        ValueError: There is no network, or the result is past `network`'s limits.
+
+    >>> side_by_side(affine([[2.0]]), affine([[1.0, 1.0]]))([1.0, 3.0, 4.0])
+    array([2., 7.])
+    """
     if not nets:
         raise ValueError("side_by_side needs at least one network")
 

@@ -8,12 +8,29 @@ from jaxadapt.runtime.arguments import number_between, whole_number
 
 
 def absolute(t: Signal) -> Signal:
-    """|t|."""
+    """The signal |t| of a signal `t`, from two neurons.
+
+    >>> from jaxadapt.nets import network
+    >>> network(lambda v: absolute(v[0]), inputs=1)([-3.0])
+    array([3.])
+    """
     return relu(t) + relu(-t)
 
 
 def maximum(values: Sequence[Signal], *, nonnegative: bool = False) -> Signal:
-    """The largest of `values`, as a tree: its size is linear in their number, a chain's is not."""
+    """The largest of several signals, as a tree, whose size is linear in their number.
+
+    Args:
+        values: The signals.
+        nonnegative: A promise that none is negative, which saves a neuron for each.
+
+    Raises:
+        ValueError: There are no values.
+
+    >>> from jaxadapt.nets import network
+    >>> network(maximum, inputs=3)([-1.0, 5.0, 2.0])
+    array([5.])
+    """
     if not values:
         raise ValueError("values must hold at least one signal")
     if len(values) == 1:
@@ -24,12 +41,40 @@ def maximum(values: Sequence[Signal], *, nonnegative: bool = False) -> Signal:
 
 
 def hat(x: Signal, centre: Signal | float, width: float) -> Signal:
-    """(1 - |x - centre| / width)_+, equation (7)."""
+    """The signal max(1 - |x - centre| / width, 0) of equation (7).
+
+    Args:
+        x: A signal.
+        centre: Where the hat is 1: a signal or a number.
+        width: How far from there it reaches 0.
+
+    Raises:
+        TypeError, ValueError: `width` is not a positive number.
+
+    >>> from jaxadapt.nets import network
+    >>> network(lambda v: hat(v[0], 0.5, 0.25), inputs=1)([0.625])
+    array([0.5])
+    """
     return relu(1 - absolute(x - centre) / number_between("width", width, 0, math.inf))
 
 
 def bump(x: Sequence[Signal], centre: Sequence[Signal | float], side: float, eta: float) -> Signal:
-    """Lemma C.1: 1 within `eta * side` of the centre of a cube, falling to 0 on its faces."""
+    """The signal of Lemma C.1: 1 near the centre of a cube, falling to 0 on its faces.
+
+    Args:
+        x: A signal for each coordinate.
+        centre: A signal or a number for each coordinate.
+        side: The cube's side.
+        eta: The bump is 1 within `eta * side` of the centre, in the maximum norm.
+
+    Raises:
+        ValueError: `side` is not positive, `eta` is not strictly between 0 and 1/2, or `x` and
+            `centre` differ in length.
+
+    >>> from jaxadapt.nets import network
+    >>> network(lambda v: bump(v, [0.5, 0.5], side=1, eta=0.25), inputs=2)([0.5, 0.875])
+    array([0.5])
+    """
     side = number_between("side", side, 0, math.inf)
     eta = number_between("eta", eta, 0, 0.5)
     # x - centre is formed before any scaling, where it is exact for dyadic points.
@@ -38,19 +83,50 @@ def bump(x: Sequence[Signal], centre: Sequence[Signal | float], side: float, eta
 
 
 def tent(t: Signal, folds: int = 1) -> Signal:
-    """The tent map 2 min(t, 1 - t) on [0, 1], applied `folds` times. Exact in floats."""
+    """The signal of the tent map 2 min(t, 1 - t), iterated. It is exact in floats.
+
+    Args:
+        t: A signal in [0, 1].
+        folds: How many times the map is applied. Each takes a layer.
+
+    Raises:
+        TypeError, ValueError: `folds` is not a whole number from 0 to 65,536.
+
+    >>> from jaxadapt.nets import network
+    >>> network(lambda v: tent(v[0], folds=2), inputs=1)([0.25])
+    array([1.])
+    """
     for _ in range(whole_number("folds", folds, 0, MAX_DEPTH)):
         t = 2 * relu(t) - 4 * relu(t - 0.5)
     return t
 
 
 def square(t: Signal, folds: int) -> Signal:
-    """t^2 on [0, 1], from above, with largest error exactly 4^-(folds + 1)."""
+    """A signal that approximates t^2 from above.
+
+    Args:
+        t: A signal in [0, 1].
+        folds: The largest error is exactly 4^-(folds + 1). Each takes a layer.
+
+    Raises:
+        TypeError, ValueError: `folds` is not a whole number from 0 to 65,536.
+
+    >>> from jaxadapt.nets import network
+    >>> network(lambda v: square(v[0], folds=2), inputs=1)([0.75])
+    array([0.5625])
+    """
     return _signed_squares([t], [1], folds)
 
 
 def product(a: Signal, b: Signal, folds: int) -> Signal:
-    """Lemma B.1: ab on [0, 1]^2 with largest error exactly 4^-(folds + 1); 0 if a or b is.
+    """A signal that approximates ab, and is 0 if a or b is (Lemma B.1).
+
+    Args:
+        a, b: Signals in [0, 1].
+        folds: The largest error is exactly 4^-(folds + 1). Each takes a layer.
+
+    Raises:
+        TypeError, ValueError: `folds` is not a whole number from 0 to 65,536.
 
     >>> from jaxadapt.nets import network
     >>> net = network(lambda v: product(v[0], v[1], folds=3), inputs=2)

@@ -16,11 +16,24 @@ _SAME_IN_TRAINING = {"ParametrizationList", "_WeightNorm", "_Orthogonal"}
 
 
 def from_torch(model: Any) -> ReluNet:
-    """An exact copy of a `Sequential` of `Linear` and `ReLU` layers.
+    """An exact copy of a PyTorch model, which is not changed.
 
-    It may nest, and may hold `Identity`, `Flatten` and, in evaluation mode, `Dropout`.
-    Pruned, normalised and parametrized weights are those that the next forward pass would use.
-    Any other forward hook is refused, since it may compute anything. `model` is not changed.
+    Args:
+        model: A `Sequential` of `Linear` and `ReLU` layers. It may nest, and may hold `Identity`,
+            `Flatten` and, in evaluation mode, `Dropout`.
+
+    Returns:
+        A `ReluNet`. Pruned, normalised and parametrized weights are those that the next forward
+        pass would use.
+
+    Raises:
+        TypeError: There is a layer of another kind.
+        ValueError: There is any other forward hook, which may compute anything; a layer needs
+            `model.eval()`; or the layers' shapes do not match.
+
+    >>> from torch import nn  # doctest: +SKIP
+    >>> from_torch(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)))  # doctest: +SKIP
+    ReluNet(3-8-1)
     """
     _require_no_global_hooks()
     net, rectified = None, False

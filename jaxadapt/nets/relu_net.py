@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxadapt.runtime.arguments import Floats, finite_array
+from jaxadapt.runtime.arguments import Floats, PyTree, finite_array
 from jaxadapt.runtime.precision import array_module, under_transform
 from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 
@@ -33,7 +34,7 @@ def _rectify(a: jax.Array) -> jax.Array:
 _rectify.defjvps(lambda tangent, _, a: tangent * (1 + jax.lax.sign(a)) / 2)
 
 
-def parameter(name: str, value: Any, ndim: int) -> Any:
+def parameter(name: str, value: ArrayLike, ndim: int) -> Any:
     """A checked float64 copy of a weight matrix or bias vector; a tracer stays as it is."""
     array = value if isinstance(value, jax.core.Tracer) else finite_array(name, value)
     if array.ndim != ndim or array.shape[0] == 0:
@@ -42,7 +43,7 @@ def parameter(name: str, value: Any, ndim: int) -> Any:
     return array
 
 
-def count_nonzero(parameters: Any) -> int:
+def count_nonzero(parameters: PyTree) -> int:
     """The size of Definition 3.1: how many numbers in a pytree are not zero."""
     return sum(int(np.count_nonzero(np.asarray(leaf))) for leaf in jax.tree.leaves(parameters))
 
@@ -50,7 +51,12 @@ def count_nonzero(parameters: Any) -> int:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class ReluNet:
-    """Affine layers with a ReLU between each two, and no skip connections.
+    """Affine layers with a ReLU between each two, and no skip connections (Definition A.1).
+
+    Build one with `from_layers`, `nets.network` or `nets.from_torch`. It is a pytree.
+
+    Attributes:
+        layers: The pairs (W, b), first layer first.
 
     >>> absolute = ReluNet.from_layers([([[1], [-1]], [0, 0]), ([[1, 1]], [0])])
     >>> absolute([-3.0]), absolute.size, absolute.depth
@@ -60,8 +66,19 @@ class ReluNet:
     layers: tuple[tuple[Any, Any], ...]
 
     @classmethod
-    def from_layers(cls, layers: Iterable[tuple[Any, Any]]) -> "ReluNet":
-        """Copy `[(W, b), ...]`, each W of shape (out, in), into a network."""
+    def from_layers(cls, layers: Iterable[tuple[ArrayLike, ArrayLike]]) -> "ReluNet":
+        """A network with float64 copies of these layers.
+
+        Args:
+            layers: `[(W, b), ...]`, each W of shape (out, in) and each b of shape (out,).
+
+        Raises:
+            TypeError: A layer is not a pair of real arrays.
+            ValueError: There is no layer, the shapes do not match, or a number is not finite.
+
+        >>> ReluNet.from_layers([(np.ones((4, 2)), np.zeros(4)), (np.ones((1, 4)), [0])])
+        ReluNet(2-4-1)
+        """
         checked: list[tuple[Any, Any]] = []
         for index, layer in enumerate(layers):
             if not isinstance(layer, tuple | list) or len(layer) != 2:
@@ -95,15 +112,24 @@ class ReluNet:
 
     @property
     def inputs(self) -> int:
+        """The number of values that it reads."""
         return int(self.layers[0][0].shape[-1])
 
     @property
     def outputs(self) -> int:
+        """The number of values that it gives."""
         return int(self.layers[-1][0].shape[-2])
 
     @using(STANDARD_PROMOTION)
-    def __call__(self, x: Any) -> Any:
-        """Map `(..., inputs)` to `(..., outputs)`. A scalar stands for a single input."""
+    def __call__(self, x: ArrayLike) -> Any:
+        """Map `x` of shape (..., inputs) to (..., outputs). A scalar stands for a single input.
+
+        Returns:
+            NumPy's float64 on concrete values, and under a transform an array in its precision.
+
+        Raises:
+            ValueError: The last axis of `x` has another length.
+        """
         xp = array_module()
         values = xp.atleast_1d(xp.asarray(x, float))
         if values.shape[-1] != self.inputs:
@@ -142,10 +168,11 @@ class NetStack:
         groups = [jax.tree.map(_padded_stack, *group) for group in members.values()]
         return cls(groups, array_module().asarray(places, "int32"))
 
-    def __call__(self, index: Any, inputs: Any) -> Any:
+    def __call__(self, index: jax.Array, inputs: jax.Array) -> jax.Array:
         group, position = jnp.asarray(self.places)[index]
         branches = [partial(_apply, stacked) for stacked in self.groups]
-        return jax.lax.switch(group, branches, position, inputs)
+        outputs: jax.Array = jax.lax.switch(group, branches, position, inputs)
+        return outputs
 
     def tree_flatten(self) -> tuple[tuple[list[ReluNet], Any], None]:
         return (self.groups, self.places), None
@@ -163,7 +190,7 @@ def _padded_stack(*arrays: Any) -> Any:
     )
 
 
-def _apply(stacked: ReluNet, position: Any, inputs: Any) -> Any:
+def _apply(stacked: ReluNet, position: jax.Array, inputs: jax.Array) -> Any:
     net = jax.tree.map(lambda leaf: jnp.asarray(leaf)[position], stacked)
     return net(inputs[: net.inputs])
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxadapt.nets.relu_net import ReluNet, count_nonzero, parameter, rectify
 from jaxadapt.runtime.arguments import number_between
@@ -15,7 +16,16 @@ from jaxadapt.runtime.settings import STANDARD_PROMOTION, using
 
 
 class Head(NamedTuple):
-    """One attention head: `query` and `key` of shape (key width, in), `value` (out, in)."""
+    """One attention head of a `Transformer`.
+
+    Attributes:
+        query, key: Matrices of shape (key width, in).
+        value: A matrix of shape (out, in).
+
+    >>> averaging = Head(query=np.zeros((1, 1)), key=np.zeros((1, 1)), value=np.eye(1))
+    >>> averaging.attend(np.array([[1.0], [3.0]]), sharpness=1.0).tolist()
+    [[2.0], [2.0]]
+    """
 
     query: Any
     key: Any
@@ -33,7 +43,20 @@ class Head(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Transformer:
-    """Layers of attention, bias and ReLU, then an affine map on each token."""
+    """Layers of attention, bias and ReLU, then an affine map on each token (Definition A.2).
+
+    Build one with `from_layers` or `from_relu_net`. It is a pytree.
+
+    Attributes:
+        layers: For each layer, its `Head`s and its bias.
+        readout: The last affine map.
+        sharpness: The factor lambda on the attention scores.
+
+    >>> averaging = [[0.0]], [[0.0]], [[1.0]]
+    >>> transformer = Transformer.from_layers([([averaging], [0.0])], readout=([[10.0]], [0.0]))
+    >>> transformer([[1.0], [3.0]]).tolist(), transformer.size
+    ([[20.0], [20.0]], 2)
+    """
 
     layers: tuple[tuple[tuple[Head, ...], Any], ...]
     readout: ReluNet
@@ -42,11 +65,21 @@ class Transformer:
     @classmethod
     def from_layers(
         cls,
-        layers: Iterable[tuple[Sequence[tuple[Any, Any, Any]], Any]],
-        readout: tuple[Any, Any],
+        layers: Iterable[tuple[Sequence[tuple[ArrayLike, ArrayLike, ArrayLike]], ArrayLike]],
+        readout: tuple[ArrayLike, ArrayLike],
         sharpness: float = 1.0,
     ) -> "Transformer":
-        """Build from `[(heads, bias), ...]` and a last `(W, b)`. `sharpness` is lambda."""
+        """A transformer with float64 copies of these matrices.
+
+        Args:
+            layers: `[(heads, bias), ...]`, each head `(Q, K, V)`. The heads' outputs are joined,
+                so the bias has an entry for each row of each V.
+            readout: The last `(W, b)`.
+            sharpness: The factor lambda on the attention scores.
+
+        Raises:
+            ValueError: Shapes do not match, a number is not finite, or `sharpness` is not positive.
+        """
         last = ReluNet.from_layers([readout])
         checked = [_layer(f"layers[{index}]", *layer) for index, layer in enumerate(layers)]
         reads = [*(heads[0].value.shape[1] for heads, _ in checked), last.inputs]
@@ -59,9 +92,12 @@ class Transformer:
 
     @classmethod
     def from_relu_net(cls, net: ReluNet, sharpness: float = 1.0) -> "Transformer":
-        """Proposition A.1: the same depth and size, one head a layer, equal to `net` on one token.
+        """Proposition A.1: the transformer of the same depth and size that is `net` on one token.
 
-        On several tokens its zero queries and keys average them.
+        It has one head a layer, whose zero queries and keys average several tokens.
+
+        >>> Transformer.from_relu_net(ReluNet.from_layers([([[2]], [0]), ([[3]], [1])]))([[1.0]])
+        array([[7.]])
         """
         *hidden, readout = net.layers
         layers = []
@@ -77,6 +113,7 @@ class Transformer:
 
     @property
     def depth(self) -> int:
+        """The number of attention layers, and one for the readout."""
         return len(self.layers) + 1
 
     @property
@@ -107,6 +144,19 @@ class TransformerPredictor:
 
     Definition A.2 has no skip connections, so every token carries the input x. The constant
     entry lets the first layer's queries have an offset.
+
+    Args:
+        transformer: For a domain of d coordinates, one with 2 d + 2 inputs and 1 output.
+
+    Raises:
+        TypeError: It is no `Transformer`.
+        ValueError: When called, its shape does not suit the domain, or the context is empty.
+
+    >>> from jaxadapt import Context
+    >>> net = ReluNet.from_layers([([[0, 1, 0, 0]], [0]), ([[1]], [0])])
+    >>> mean_answer = TransformerPredictor(Transformer.from_relu_net(net))
+    >>> float(mean_answer(Context(x=[0.0, 1.0], y=[2.0, 4.0]), 0.5))
+    3.0
     """
 
     transformer: Transformer
@@ -117,10 +167,11 @@ class TransformerPredictor:
 
     @property
     def size(self) -> int:
+        """The number of non-zero parameters."""
         return self.transformer.size
 
     @using(STANDARD_PROMOTION)
-    def __call__(self, context: Any, x: Any) -> Any:
+    def __call__(self, context: Any, x: ArrayLike) -> Any:
         xp = array_module()
         count, shared = len(context.y), xp.append(xp.asarray(x, float), 1.0)
         found = self.transformer.inputs, self.transformer.readout.outputs
@@ -134,7 +185,7 @@ class TransformerPredictor:
         return self.transformer(tokens)[-1, 0]
 
 
-def _layer(name: str, heads: Sequence[Any], bias: Any) -> tuple[tuple[Head, ...], Any]:
+def _layer(name: str, heads: Sequence[Any], bias: ArrayLike) -> tuple[tuple[Head, ...], Any]:
     checked = tuple(
         Head(*(parameter(f"each matrix in {name}", matrix, ndim=2) for matrix in head))
         for head in heads
