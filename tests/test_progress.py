@@ -3,6 +3,7 @@ from itertools import count
 from threading import Event
 
 import pytest
+
 from jaxadapt.runtime.progress import progress, side_by_side
 
 

@@ -1,5 +1,11 @@
 """What `train` reaches, and what it refuses."""
 
+import subprocess
+import sys
+from threading import Event
+from types import SimpleNamespace
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +13,9 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt.regimes import training
-from jaxadapt.regimes.training import can_train, train_both
-from jaxadapt.regimes.training.population import Finalist
+from jaxadapt.regimes.training import can_train, population, train_both
+from jaxadapt.regimes.training.population import Candidate, Population
+from jaxadapt.runtime import clock
 
 UNIT = ja.Box(0, 1)
 QUICK = {"steps": 400, "seeds": 2}
@@ -29,8 +36,18 @@ def grid_error(family, learner):
     return ja.sweep(family, learner, tasks=64, inputs=64).lower
 
 
-def same(first, second):
-    return jax.tree.all(jax.tree.map(np.array_equal, first, second))
+@pytest.fixture
+def machine(monkeypatch):
+    """A clock on which each round of training takes one second, and all else no time."""
+    machine, advance = SimpleNamespace(now=0.0), Population.advance
+
+    def timed(self, index, rounds):
+        advance(self, index, rounds)
+        machine.now = index + 1.0
+
+    monkeypatch.setattr(clock, "monotonic", lambda: machine.now)
+    monkeypatch.setattr(Population, "advance", timed)
+    return machine
 
 
 def test_adaptive_queries_pay_on_the_ramp():
@@ -82,15 +99,94 @@ def test_a_seed_fixes_the_result_and_a_new_one_compiles_nothing(compilations):
     options = {"queries": 1, "weights": 20, **QUICK}
     both = train_both(lines(), **options)
     compilations.clear()
-    assert same(both.agent, ja.train(lines(), **options))
-    assert same(both.in_context, ja.train(lines(), adaptive=False, **options))
-    assert not same(both.agent, ja.train(lines(), seed=1, **options))
+    chex.assert_trees_all_equal(both.agent, ja.train(lines(), **options))
+    chex.assert_trees_all_equal(both.in_context, ja.train(lines(), adaptive=False, **options))
+    other = ja.train(lines(), seed=1, **options)
+    assert not np.array_equal(other.predict.layers[0][0], both.agent.predict.layers[0][0])
     assert compilations == []
 
 
-def test_a_time_limit_still_gives_a_learner_within_the_budget():
-    learner = ja.train(lines(), queries=1, weights=20, steps=10**9, seeds=2, seconds=1e-3)
-    assert learner.size <= 20
+def test_a_run_that_only_just_finishes_is_the_run_without_a_limit(machine):
+    options = {"queries": 1, "weights": 20, **QUICK}
+    limited = train_both(lines(), seconds=16.5, **options)
+    assert machine.now == 16
+    assert not limited.cut_short
+    assert repr(limited.agent) == f"Agent(budget=1, size={limited.agent.size})"
+    chex.assert_trees_all_equal(limited, train_both(lines(), **options))
+
+
+@pytest.mark.parametrize(("own", "enclosing"), [(20.5, None), (None, 20.5), (99, 20.5)])
+def test_a_time_limit_stops_training_and_keeps_a_pruned_learner(machine, own, enclosing):
+    """The schedule never comes near its pruning, which starts after a fifth of the steps."""
+    with clock.time_limit(enclosing) as outer:
+        both = train_both(lines(), queries=1, weights=40, steps=10**9, seeds=2, seconds=own)
+    assert machine.now == 21
+    assert both.cut_short
+    assert outer.cut_short
+    for learner in both:
+        assert repr(learner).endswith("cut_short=True)")
+        assert learner.size <= 40
+        assert grid_error(lines(), learner) < 0.25  # the best affine predictor errs by 1/4
+
+
+@pytest.mark.parametrize("seconds", [0.5, 7.5, 15.5])
+def test_nothing_is_compiled_or_measured_after_the_deadline(machine, monkeypatch, seconds):
+    """Tasks that no query tells apart leave the choice of the constant to `worst_case`."""
+    late = []
+
+    def listen(event, duration, **details):
+        late.extend([event] if "compile" in event and machine.now > seconds else [])
+
+    monkeypatch.setattr(training, "worst_case", lambda *_: pytest.fail("it measured"))
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        learner = ja.train(lines(), queries=0, weights=12, seconds=seconds, **QUICK)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert learner.cut_short
+    assert (machine.now, late) == (seconds + 0.5, [])
+
+
+def test_a_compilation_that_outlasts_the_limit_is_not_waited_for(machine, monkeypatch):
+    returned, ended = Event(), Event()
+
+    def compile_for_long(*_):
+        machine.now = 100.0
+        returned.wait(60)
+        ended.set()
+        raise clock.OutOfTime
+
+    monkeypatch.setattr(population, "_descend", compile_for_long)
+    learner = ja.train(lines(), queries=1, weights=20, seconds=1, **QUICK)
+    assert not ended.is_set()
+    returned.set()
+    assert learner.cut_short
+
+
+@pytest.mark.parametrize("predictor", ["relu", "transformer"])
+def test_with_no_time_left_the_result_is_the_midrange(machine, monkeypatch, predictor):
+    monkeypatch.delattr(population, "population_errors")
+    with clock.time_limit(1):
+        machine.now = 2.0
+        agent = ja.train(lines(level=2), queries=3, weights=20, predictor=predictor)
+    assert (agent.cut_short, agent.budget) == (True, 3)
+    assert agent(ja.rollout(lines(level=2), agent, 0.9), 0.3) == 2.5
+
+
+def test_a_family_with_two_linear_solves_does_not_deadlock():
+    """Not even with both learners in threads at once. A deadlock would outlive this process."""
+    script = """
+import jax.numpy as jnp, numpy as np, jaxadapt as ja
+from jaxadapt.regimes import training
+training.runs_alone = lambda family: False
+training.beats = lambda family, challenger, holder: challenger.error < holder.error
+def solved(t, x):
+    return sum(jnp.linalg.solve(k * np.eye(20) + t * x / 20, np.ones(20))[0] for k in (1, 2))
+family = ja.Family(solved, ja.Box(0, 1), ja.Box(0, 1))
+print(ja.sweep(family, ja.train(family, queries=2, weights=40, steps=100, seeds=2), 32, 32).lower)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], timeout=200)
+    assert float(output) < 1 / 3  # the values run from 5/6 to 3/2
 
 
 def test_without_queries_one_weight_gives_the_midrange():
@@ -100,19 +196,19 @@ def test_without_queries_one_weight_gives_the_midrange():
 
 
 def test_integer_tasks_and_inputs_with_five_weights():
-    """Only the query at 3 tells the level."""
+    """Only the query at 3 tells the level. A constant errs by 2, the best affine map by 5/3."""
     family = ja.Family(lambda level, x: level * (x == 3), ja.Integers(5), ja.Integers(4))
     agent = ja.train(family, queries=2, weights=5, **QUICK)
     assert agent.size <= 5
     assert 3 in ja.rollout(family, agent, 2).x
-    assert ja.sweep(family, agent, tasks=np.arange(5), inputs=np.arange(4)).lower <= 2
+    assert ja.sweep(family, agent, tasks=np.arange(5), inputs=np.arange(4)).lower < 1.8
 
 
 def test_an_agent_that_only_looked_better_is_not_returned():
     exact = ja.InContext([1.0], lambda context, x: context.y[0] * x)
     flawed = ja.InContext([1.0], lambda context, x: context.y[0] * x + 0.3 * x)
-    assert not training.beats(lines(), Finalist(flawed, error=0.01), Finalist(exact, error=0.02))
-    assert training.beats(lines(), Finalist(exact, error=0.01), Finalist(flawed, error=0.3))
+    assert not training.beats(lines(), Candidate(flawed, error=0.01), Candidate(exact, error=0.02))
+    assert training.beats(lines(), Candidate(exact, error=0.01), Candidate(flawed, error=0.3))
 
 
 def test_a_value_that_is_not_finite_is_reported():

@@ -1,10 +1,11 @@
 """Realizable learners by gradient descent: query points, query maps and predictor together."""
 
 import math
-import time
 from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar, cast, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from jaxadapt.core.family import Family, require_family
 from jaxadapt.core.learners import Agent, InContext, Learner
 from jaxadapt.core.spaces import Box
 from jaxadapt.measure.worst_case import worst_case
-from jaxadapt.regimes.training.model import CLAMP_COST, Blueprint
-from jaxadapt.regimes.training.population import ROUND, Finalist, Population, Stage, shares_done
+from jaxadapt.regimes.training.model import CLAMP_COST, Architecture
+from jaxadapt.regimes.training.population import ROUND, Candidate, Population
 from jaxadapt.regimes.training.scaling import ScaledFamily
-from jaxadapt.runtime.arguments import number_between, require_outside_transform, whole_number
+from jaxadapt.runtime.arguments import require_outside_transform, whole_number
+from jaxadapt.runtime.clock import OutOfTime, out_of_time, require_time, time_limit
 from jaxadapt.runtime.devices import runs_alone
 from jaxadapt.runtime.hosts import on_this_host
 from jaxadapt.runtime.precision import Precision
@@ -23,20 +25,29 @@ from jaxadapt.runtime.progress import progress
 from jaxadapt.runtime.settings import ThreadPool
 
 PredictorKind = Literal["relu", "transformer"]
-Result = TypeVar("Result")
 
 STEPS, SEEDS = 4000, 12
 MAX_QUERIES, MAX_DIM, MAX_CONTEXT, MAX_SEEDS = 128, 256, 2048, 256
 _LEAST_TRANSFORMER = 16
-_TRAINING_SHARE = 0.75  # of a time limit; the rest is for measuring the result
+_POLL_SECONDS = 0.1
 
 
 class Trained(NamedTuple):
-    """The two realizable learners at one pair of budgets."""
+    """The two realizable learners at one pair of budgets. It unpacks as a pair.
+
+    Attributes:
+        in_context: The learner with fixed queries.
+        agent: The agent, or None if the weights do not cover a constant query, which takes one
+            bias for each coordinate.
+    """
 
     in_context: InContext
     agent: Agent | None
-    """None if the weights do not cover a constant query, one bias for each coordinate."""
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether a time limit stopped the work, so that better learners might have been found."""
+        return self.in_context.cut_short
 
 
 def train(
@@ -53,10 +64,34 @@ def train(
 ) -> Learner:
     """Fit a learner for the worst case, with at most `weights` non-zeros in each network.
 
-    It returns an `Agent`, or an `InContext` if not `adaptive`: the best of `seeds` random starts
-    after `steps` steps each. The agent is the in-context learner itself unless `worst_case` finds
-    it better (Proposition 4.1). With `seconds` the schedule hurries to end in about that time,
-    though compilation is never cut short, and a hurried run is not reproducible.
+    Args:
+        family: The tasks. Its domain has d coordinates, from 1 to 256.
+        queries: The budget N, at most 128 and with N (d + 1) at most 2048.
+        weights: The budget m. An agent with N > 1 needs m >= d, and adapts only if m > 5 d and the
+            domain is a `Box`.
+        adaptive: Whether to return an `Agent` rather than an `InContext`.
+        seed: On one machine, a run that is not cut short depends on nothing else.
+        steps: Gradient steps, rounded up to a multiple of 25. The schedule spreads over them.
+        seeds: Random starts, at most 256, trained side by side. The best is returned.
+        seconds: Stop after this long with the best learner so far, pruned to the budget, and set
+            its `.cut_short`. A run of fewer `steps` that finishes is usually better.
+        predictor: "relu", or "transformer" for two layers of two heads, which needs N >= 1 and
+            m >= 16. Query maps are ReLU networks either way.
+
+    Returns:
+        A learner made of networks. An agent asks the in-context learner's queries unless
+        `worst_case` finds adaptive ones better (Proposition 4.1). A learner that does not beat the
+        middle of the family's range is replaced by that constant.
+
+    Raises:
+        TypeError, ValueError: An argument is of the wrong kind, or outside these limits.
+        MeasurementError: A value of the family is not finite.
+
+    >>> import jaxadapt as ja
+    >>> lines = ja.Family(lambda slope, x: slope * x, ja.Box(0, 1), ja.Box(0, 1))
+    >>> learner = train(lines, queries=1, weights=20, steps=400, seeds=2)
+    >>> learner.size <= 20, ja.sweep(lines, learner, tasks=64, inputs=64).lower < 0.2
+    (True, True)
     """
     check_budgets(family, queries=queries, weights=weights, adaptive=adaptive, predictor=predictor)
     both = _train(family, queries, weights, adaptive, seed, steps, seeds, seconds, predictor)
@@ -74,7 +109,24 @@ def train_both(
     seconds: float | None = None,
     predictor: PredictorKind = "relu",
 ) -> Trained:
-    """What `train` returns with and without `adaptive`, for the price of the agent alone."""
+    """What `train` returns with and without `adaptive`, for the price of the agent alone.
+
+    Args:
+        family, queries, weights, seed, steps, seeds, seconds, predictor: As for `train`.
+
+    Returns:
+        A `Trained`: the pair `(in_context, agent)`, with `.cut_short`.
+
+    Raises:
+        TypeError, ValueError, MeasurementError: As `train` does, except that too few weights for an
+            agent give None in its place.
+
+    >>> import jaxadapt as ja
+    >>> lines = ja.Family(lambda slope, x: slope * x, ja.Box(0, 1), ja.Box(0, 1))
+    >>> in_context, agent = both = train_both(lines, queries=1, weights=20, steps=400, seeds=2)
+    >>> in_context.budget, agent.budget, both.cut_short
+    (1, 1, False)
+    """
     return _train(family, queries, weights, True, seed, steps, seeds, seconds, predictor)
 
 
@@ -94,54 +146,76 @@ def _train(
     dim = _checked_dim(family, queries, weights, predictor)
     queries, weights, seeds = int(queries), int(weights), whole_number("seeds", seeds, 1, MAX_SEEDS)
     rounds = math.ceil(whole_number("steps", steps, 1) / ROUND)
-    allowed = math.inf if seconds is None else number_between("seconds", seconds, 0, math.inf)
-    start = time.monotonic()
     range_rng, *rngs = np.random.default_rng(whole_number("seed", seed)).spawn(3)
 
     # A query map needs its clamp, its biases and one weight. Being continuous, it cannot be
     # trusted to land on integers.
     can_adapt = queries > 1 and weights > (CLAMP_COST + 1) * dim and isinstance(family.domain, Box)
-    shaped = partial(Blueprint.within, queries, weights, dim, transformer=predictor != "relu")
-    blueprints = [shaped(adaptive=False)]
+    shaped = partial(Architecture.within, queries, weights, dim, transformer=predictor != "relu")
+    architectures = [shaped(adaptive=False)]
     if adaptive and can_adapt:
-        blueprints.append(shaped(adaptive=True))
+        architectures.append(shaped(adaptive=True))
 
-    precision = Precision.choose(np.float64)
-    with precision.active():
-        scaled = ScaledFamily.of(family, range_rng)
-        populations = [
-            Population(family, scaled, blueprint, weights, seeds, rng)
-            for blueprint, rng in zip(blueprints, rngs, strict=False)
-        ]
+    with time_limit(seconds) as clock:
+        with Precision.choose(np.float64).active():
+            scaled = ScaledFamily.of(family, range_rng)
+            populations = [
+                Population(family, scaled, architecture, weights, seeds, rng)
+                for architecture, rng in zip(architectures, rngs, strict=False)
+            ]
+            with suppress(OutOfTime):
+                _run(populations, rounds, concurrently=not runs_alone(scaled))
+        (fixed, *agents), constant = [run.best for run in populations], populations[0].constant
+        if fixed.error >= constant.error / 2 and not beats(family, fixed, constant):
+            fixed = constant
+        best = next((agent for agent in agents if beats(family, agent, fixed)), fixed)
 
-    # Networks this small keep one core busy, so the two kinds compile and train at the same time.
-    with ThreadPool(1 if runs_alone(scaled) else len(populations)) as threads:
-
-        def each(work: Callable[[Population], Result]) -> list[Result]:
-            def in_precision(population: Population) -> Result:
-                with precision.active():
-                    return work(population)
-
-            return list(threads.map(in_precision, populations))
-
-        shares = shares_done(rounds, start + _TRAINING_SHARE * allowed)
-        for done in progress(shares, "training", rounds):
-            each(partial(Population.advance, stage=Stage.at(done)))
-        (fixed, constant), *agents = each(partial(Population.finalists, deadline=start + allowed))
-
-    if fixed.error >= constant.error / 2 and not beats(family, fixed, constant):
-        fixed = constant
-    best = next((agent for agent, _ in agents if beats(family, agent, fixed)), fixed)
     agent = best.learner.as_agent() if queries <= 1 or weights >= dim else None
-    return Trained(cast(InContext, fixed.learner), agent)
+    both = Trained(cast(InContext, fixed.learner), agent)
+    for learner in filter(None, both):
+        learner.cut_short = clock.cut_short
+    return both
 
 
-def beats(family: Family, challenger: Finalist, holder: Finalist) -> bool:
-    """Whether `worst_case` finds the challenger better. It runs only where that is in doubt."""
+def _run(populations: list[Population], rounds: int, *, concurrently: bool) -> None:
+    """Train in threads, since networks this small keep only one core busy.
+
+    A compilation cannot be interrupted, so at the deadline its thread is left to end by itself.
+    That needs a family that may run `concurrently`, which one with a callback may not.
+    """
+    threads = ThreadPool(len(populations) if concurrently else 1)
+
+    def each(work: Callable[[Population], None]) -> None:
+        futures = [threads.submit(work, population) for population in populations]
+        while wait(futures, _POLL_SECONDS).not_done:
+            require_time()
+        for future in futures:
+            future.result()
+
+    try:
+        for index in progress(range(rounds), "training"):
+            each(partial(Population.advance, index=index, rounds=rounds))
+        each(Population.finish)
+    finally:
+        threads.shutdown(wait=not concurrently, cancel_futures=True)
+
+
+def beats(family: Family, challenger: Candidate, holder: Candidate) -> bool:
+    """Whether `worst_case` finds the challenger better. It runs only where that is in doubt.
+
+    Once time is up, the errors that training found decide.
+    """
+
+    def measured(candidate: Candidate) -> float:
+        if out_of_time():
+            return candidate.error
+        found = worst_case(family, candidate.learner)
+        return max(found.lower, candidate.error) if found.cut_short else found.lower
+
     if challenger.error >= holder.error:
         return False
-    error = worst_case(family, challenger.learner).lower
-    return error < holder.error / 2 or error < worst_case(family, holder.learner).lower
+    error = measured(challenger)
+    return error < holder.error / 2 or error < measured(holder)
 
 
 def check_budgets(

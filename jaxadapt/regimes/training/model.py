@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import NDArray
+from jax import Array
 
+from jaxadapt.core.family import error_of
 from jaxadapt.core.learners import Agent, InContext, Learner
 from jaxadapt.nets.building import compose
 from jaxadapt.nets.relu_net import ReluNet
 from jaxadapt.nets.transformer import Transformer, TransformerPredictor
-from jaxadapt.regimes.training.scaling import ScaledFamily, Units
+from jaxadapt.regimes.training.scaling import AffineScaling, ScaledFamily, Stencil
+from jaxadapt.runtime.arguments import Floats, Mask
 
-Mask = NDArray[np.bool_]
+Matrices = list[np.ndarray]
+"""A network's layers on the host, each with its biases as a last column."""
 
 MAX_WIDTH = 24
 """Wider layers cost more time than they gain, so a huge budget is left partly unspent."""
 _PRUNED_WIDTH = 12
+_WEIGHTS_FOR_DEPTH = 9, 40, 160
+"""The least budgets for one, two and three hidden layers: a deeper network prunes too thin."""
 _HEADS, _KEY_WIDTH = 2, 2
 
 
@@ -34,7 +39,7 @@ class Perceptron:
     def within(cls, budget: int, inputs: int, outputs: int, most_hidden: int = 3) -> "Perceptron":
         """The widest that fits. If that would be very narrow, a wider one that must be pruned."""
         spare = budget - outputs
-        hidden = min(most_hidden, sum(spare >= least for least in (9, 40, 160)))
+        hidden = min(most_hidden, sum(spare >= least for least in _WEIGHTS_FOR_DEPTH))
         width = min(_PRUNED_WIDTH, spare // (4 * max(hidden, 1)))
 
         def shaped(width: int) -> "Perceptron":
@@ -47,7 +52,7 @@ class Perceptron:
     def masks(self) -> list[Mask]:
         return [np.ones((after, before + 1), bool) for before, after in pairwise(self.widths)]
 
-    def __call__(self, matrices: list[Any], shared: Any, x: Any = None) -> Any:
+    def __call__(self, matrices: list[Array], shared: Array, x: Array | None = None) -> Array:
         """Map `shared` (features, tasks), then `x` (dim, sets, tasks) if any, to the outputs."""
         first, *others = matrices
         values = first[:, : len(shared)] @ shared + first[:, -1:]  # once for each task
@@ -57,13 +62,15 @@ class Perceptron:
             values = _affine(matrix, jax.nn.relu(values))
         return values
 
-    def export(self, matrices: list[Any], columns: Any, reads: Units, gives: Units) -> ReluNet:
+    def export(
+        self, matrices: Matrices, columns: list[int], reads: AffineScaling, gives: AffineScaling
+    ) -> ReluNet:
         """The same map in raw units. Of the inputs that `reads` describes it uses `columns`."""
         first, *others = (np.array(matrix, np.float64) for matrix in matrices)
         spread = np.zeros((len(first), len(reads.centre) + 1))
         spread[:, [*columns, -1]] = first[:, [*range(len(columns)), -1]]
-        *hidden, last = _reading(reads, spread), *others
-        return ReluNet.from_layers(map(_split, [*hidden, _giving(gives, last)]))
+        *hidden, last = _with_raw_inputs(reads, spread), *others
+        return ReluNet.from_layers(map(_split, [*hidden, _with_raw_outputs(gives, last)]))
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class Attention:
             masks += [query, key, np.ones((after, before + 1), bool)]
         return [*masks, np.ones((1, self.widths[-1] + 1), bool)]
 
-    def __call__(self, matrices: list[Any], context: Any, x: Any) -> Any:
+    def __call__(self, matrices: list[Array], context: Array, x: Array) -> Array:
         """Map `context` (dim + 1, queries, tasks) and `x` (dim, sets, tasks) to predictions."""
         grid = (context.shape[1], *x.shape[1:])
         parts = context[:, :, None], x[:, None]
@@ -109,21 +116,25 @@ class Attention:
             tokens = jax.nn.relu(mixed.reshape(-1, *askers.shape[1:]))
         return _affine(matrices[-1], tokens[:, -1]).reshape(1, *grid[1:])
 
-    def export(self, matrices: list[Any], reads: Units, gives: Units) -> TransformerPredictor:
+    def export(
+        self, matrices: Matrices, reads: AffineScaling, gives: AffineScaling
+    ) -> TransformerPredictor:
         """The same map in raw units."""
         *hidden, readout = (np.array(matrix, np.float64) for matrix in matrices)
         layers = []
         for start in range(0, len(hidden), 3):
             query, key, value = hidden[start : start + 3]
             if start == 0:
-                query, key, value = (_reading(reads, matrix) for matrix in (query, key, value))
+                query, key, value = (
+                    _with_raw_inputs(reads, matrix) for matrix in (query, key, value)
+                )
             # The softmax cancels a shift of all keys, and passes on a shift of all values.
             bias = value[:, -1].copy()
             key[:, -1] = value[:, -1] = 0
             used = slice(None if start == 0 else -1)
             split = (np.split(matrix[:, used], _HEADS) for matrix in (query, key, value))
             layers.append((list(zip(*split, strict=True)), bias))
-        last = _split(_giving(gives, readout))
+        last = _split(_with_raw_outputs(gives, readout))
         return TransformerPredictor(Transformer.from_layers(layers, last))
 
 
@@ -131,23 +142,23 @@ def _count(masks: list[Mask]) -> int:
     return sum(int(mask.sum()) for mask in masks)
 
 
-def _affine(matrix: Any, values: Any) -> Any:
+def _affine(matrix: Array, values: Array) -> Array:
     flat = matrix[:, :-1] @ values.reshape(len(values), -1) + matrix[:, -1:]
     return flat.reshape(-1, *values.shape[1:])
 
 
-def _split(matrix: Any) -> tuple[Any, Any]:
+def _split(matrix: Floats) -> tuple[Floats, Floats]:
     return matrix[:, :-1], matrix[:, -1]
 
 
-def _reading(units: Units, matrix: Any) -> Any:
+def _with_raw_inputs(scaling: AffineScaling, matrix: Floats) -> Floats:
     """`matrix` for raw inputs. Only its biases can turn non-zero, and those are always counted."""
-    weights = matrix[:, :-1] * units.gain
-    return np.column_stack([weights, matrix[:, -1] - weights @ units.centre])
+    weights = matrix[:, :-1] * scaling.gain
+    return np.column_stack([weights, matrix[:, -1] - weights @ scaling.centre])
 
 
-def _giving(units: Units, matrix: Any) -> Any:
-    return np.column_stack([matrix[:, :-1] * units.radius[:, None], units.raw(matrix[:, -1])])
+def _with_raw_outputs(scaling: AffineScaling, matrix: Floats) -> Floats:
+    return np.column_stack([matrix[:, :-1] * scaling.radius[:, None], scaling.raw(matrix[:, -1])])
 
 
 CLAMP_COST = 4
@@ -155,7 +166,10 @@ CLAMP_COST = 4
 
 
 class Parameters(NamedTuple):
-    """The opening queries, the query maps' matrices stacked over the maps, and the predictor's."""
+    """The opening queries, the query maps' matrices stacked over the maps, and the predictor's.
+
+    The leaves are NumPy arrays on the host, and JAX's in a compiled step. Masks take this form too.
+    """
 
     opening: Any
     maps: list[Any]
@@ -164,7 +178,7 @@ class Parameters(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Blueprint:
+class Architecture:
     """The shape of a learner. It is in-context if it has no `query_map`."""
 
     queries: int
@@ -175,7 +189,7 @@ class Blueprint:
     @classmethod
     def within(
         cls, queries: int, weights: int, dim: int, *, adaptive: bool, transformer: bool
-    ) -> "Blueprint":
+    ) -> "Architecture":
         query_map = None
         if adaptive:
             reads = len(_varying(queries - 1, 1, dim))
@@ -198,7 +212,23 @@ class Blueprint:
                 mask[:, len(_varying(seen, 1, self.dim)) : -1] = False
         return Parameters(np.ones((self.openings, self.dim), bool), maps, self.predictor.masks())
 
-    def initial(self, rng: np.random.Generator, points: Any) -> Parameters:
+    def pruned(
+        self, masks: Parameters, saliences: Parameters, weights: int, share: float
+    ) -> Parameters:
+        """`masks` once `share` of the pruning to `weights` is done.
+
+        The schedule is cubic (Zhu and Gupta, 2017): fastest at first, while there is most to spare.
+        """
+
+        def prune(part: str, budget: int) -> list[Mask]:
+            full = sum(mask.sum(axis=(-2, -1)) for mask in getattr(self.masks(), part))
+            allowed = np.minimum(full, budget) + np.maximum(full - budget, 0) * (1 - share) ** 3
+            return most_salient(getattr(masks, part), getattr(saliences, part), np.floor(allowed))
+
+        maps = prune("maps", weights - CLAMP_COST * self.dim) if self.query_map else []
+        return Parameters(masks.opening, maps, prune("predictor", weights))
+
+    def initial(self, rng: np.random.Generator, points: Floats) -> Parameters:
         """Random weights that ask, at first, near the scaled `points`."""
         _, map_masks, predictor_masks = self.masks()
         maps, predictor = _random(rng, map_masks, 0.02), _random(rng, predictor_masks, 0.3)
@@ -207,45 +237,49 @@ class Blueprint:
         return Parameters(points[: self.openings].astype(np.float32), maps, predictor)
 
     def errors(
-        self, parameters: Parameters, family: ScaledFamily, tasks: Any, x: Any, blur: Any = None
-    ) -> Any:
+        self,
+        parameters: Parameters,
+        family: ScaledFamily,
+        tasks: Array,
+        x: Array,
+        stencil: Stencil | None = None,
+    ) -> Array:
         """Scaled errors of shape (tasks, inputs), for rows `x` of shape (tasks, inputs, dim)."""
-        context = self._context(parameters, family, tasks, blur)
+        context = self._context(parameters, family, tasks, stencil)
         scaled = family.x.scaled(x).T
         if isinstance(self.predictor, Attention):
             predictions = self.predictor(parameters.predictor, context.swapaxes(0, 1), scaled)
         else:
             predictions = self.predictor(parameters.predictor, self._features(context), scaled)
-        # The targets are made to wait for the context: XLA would compute both at once, and two
-        # batched LAPACK calls in a family then deadlock.
-        tasks = jnp.where(jnp.isnan(context.sum(axis=(0, 1)))[:, None], family.tasks.lower, tasks)
-        return abs(predictions[0] - family.targets(tasks, x.swapaxes(0, 1))).T
+        return error_of(predictions[0], family.targets(tasks, x.swapaxes(0, 1))).T
 
-    def _context(self, parameters: Parameters, family: ScaledFamily, tasks: Any, blur: Any) -> Any:
+    def _context(
+        self, parameters: Parameters, family: ScaledFamily, tasks: Array, stencil: Stencil | None
+    ) -> Array:
         """The scaled context, of shape (queries, dim + 1, tasks)."""
 
-        def ask(points: Any) -> Any:
-            return family.ask(tasks, jnp.broadcast_to(points, (len(tasks), self.dim)), blur).T
+        def ask(points: Array) -> Array:
+            return family.ask(tasks, jnp.broadcast_to(points, (len(tasks), self.dim)), stencil).T
 
         context = jax.vmap(ask)(parameters.opening)
         if (query_map := self.query_map) is None:
             return context
 
-        def step(context: Any, scanned: tuple[Any, list[Any]]) -> tuple[Any, None]:
+        def step(context: Array, scanned: tuple[Any, list[Array]]) -> tuple[Array, None]:
             n, matrices = scanned
             return context.at[n].set(ask(query_map(matrices, self._features(context[:-1])).T)), None
 
         context = jnp.pad(context, [(0, self.queries - 1), (0, 0), (0, 0)])
         return jax.lax.scan(step, context, (np.arange(1, self.queries), parameters.maps))[0]
 
-    def _features(self, context: Any) -> Any:
+    def _features(self, context: Array) -> Array:
         """The entries that `_varying` lists."""
         later = context[self.openings :].reshape(-1, context.shape[-1])
         return jnp.concatenate([context[: self.openings, -1], later])
 
     def export(self, parameters: Parameters, family: ScaledFamily) -> Learner:
         """The learner that computes in the family's own units what `errors` does in scaled ones."""
-        predict: Any
+        predict: ReluNet | TransformerPredictor
         if isinstance(self.predictor, Attention):
             reads = _joined(family.x, family.y, family.x)
             predict = self.predictor.export(parameters.predictor, reads, family.y)
@@ -258,7 +292,7 @@ class Blueprint:
         if self.query_map is None:
             return InContext(opening, predict)
 
-        maps, unit_cube = [], Units.spanning(np.zeros(self.dim), np.ones(self.dim))
+        maps, unit_cube = [], AffineScaling.spanning(np.zeros(self.dim), np.ones(self.dim))
         for seen in range(1, self.queries):
             matrices = [stacked[seen - 1] for stacked in parameters.maps]
             reads = _joined(*[family.x, family.y] * seen)
@@ -273,7 +307,7 @@ def _varying(queries: int, openings: int, dim: int) -> list[int]:
     return [*answers, *range(openings * (dim + 1), queries * (dim + 1))]
 
 
-def _random(rng: np.random.Generator, masks: list[Any], output_scale: float) -> list[Any]:
+def _random(rng: np.random.Generator, masks: list[Mask], output_scale: float) -> Matrices:
     matrices = []
     for mask in masks:
         fan_in = np.maximum(mask[..., :-1].sum(axis=-1, keepdims=True), 1)
@@ -285,8 +319,8 @@ def _random(rng: np.random.Generator, masks: list[Any], output_scale: float) -> 
     return matrices
 
 
-def _joined(*units: Units) -> Units:
-    joined: Units = jax.tree.map(lambda *parts: np.concatenate(parts), *units)
+def _joined(*scalings: AffineScaling) -> AffineScaling:
+    joined: AffineScaling = jax.tree.map(lambda *parts: np.concatenate(parts), *scalings)
     return joined
 
 
@@ -301,7 +335,7 @@ def _clamp(family: ScaledFamily) -> ReluNet:
     return ReluNet.from_layers([(eye, zeros), (-eye, ones), (np.diag(-width), upper)])
 
 
-def pruned(masks: list[Mask], saliences: list[Any], allowed: Any) -> list[Mask]:
+def most_salient(masks: list[Mask], saliences: Matrices, allowed: Floats) -> list[Mask]:
     """Keep the `allowed` most salient entries of each network; leading axes run over networks.
 
     Biases always stay, because returning to the family's units can make any of them non-zero.
@@ -315,12 +349,3 @@ def pruned(masks: list[Mask], saliences: list[Any], allowed: Any) -> list[Mask]:
     kept = ranks < np.asarray(allowed)[..., None]
     parts = np.split(kept, np.cumsum([score.shape[-1] for score in scores[:-1]]), axis=-1)
     return [mask & part.reshape(mask.shape) for mask, part in zip(masks, parts, strict=True)]
-
-
-def allowance(masks: list[Mask], budget: int, share: float) -> Any:
-    """How many of the entries in `masks` may remain once `share` of the pruning is done.
-
-    It falls fastest at first, while there is most to spare.
-    """
-    full = sum(mask.sum(axis=(-2, -1)) for mask in masks)
-    return np.floor(np.minimum(full, budget) + np.maximum(full - budget, 0) * (1 - share) ** 3)

@@ -1,31 +1,41 @@
-"""Learners of one shape from several seeds, and a round of their training."""
+"""Adversarial training of one architecture from several seeds, with gradual pruning."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Learner
 from jaxadapt.measure.problem import Problem
-from jaxadapt.regimes.training import optimiser
-from jaxadapt.regimes.training.model import CLAMP_COST, Blueprint, Parameters, allowance, pruned
-from jaxadapt.regimes.training.scaling import ScaledFamily
-from jaxadapt.runtime.arguments import Floats
+from jaxadapt.regimes.training.model import Architecture, Parameters
+from jaxadapt.regimes.training.optimiser import DECAY, SOAP, refreshed
+from jaxadapt.regimes.training.scaling import ScaledFamily, Stencil
+from jaxadapt.runtime.arguments import Floats, Indices, PyTree
+from jaxadapt.runtime.clock import out_of_time, require_time
 from jaxadapt.runtime.compiling import compiled
+from jaxadapt.solvers.sampling import random_unit
 
 ROUND = 25
-"""The steps between two visits of the adversary."""
+"""The gradient steps between two steps of the adversary."""
+OPTIMISER, PEAK_RATE = SOAP, 0.04
+
+_TASKS, _HARD_TASKS = 256, 32
+_INPUTS, _FEWEST_INPUTS, _INPUT_ENTRIES = 32, 8, 512  # fewer inputs for a task if each is large
+_BATCH_TASKS, _BATCH_INPUTS = 64, 8
+_STENCIL_AXES = 8
+_QUERY_RATE = 0.3  # the predictor has to keep up with the queries
+_CHECKPOINT_ROUNDS = 8
+_FINAL_EVALUATIONS = 12
 
 
-class Stage(NamedTuple):
+class Hyperparameters(NamedTuple):
     """The settings of one round."""
 
     rate: float
@@ -39,10 +49,10 @@ class Stage(NamedTuple):
     """The share of the pruning that is done."""
 
     @classmethod
-    def at(cls, done: float) -> "Stage":
-        """First the mean error of a blurred problem, at last the worst of the true one."""
+    def at(cls, done: float) -> "Hyperparameters":
+        """A continuation from the mean error of a smoothed problem to the worst of the true one."""
         return cls(
-            rate=0.04 * min(1, 0.25 + 40 * done, (1 - done) / 0.6),
+            rate=PEAK_RATE * min(1, 0.25 + 40 * done, (1 - done) / 0.6),
             half_width=0.5 * 0.01**done,
             power=2 + 6 * done,
             focus=0.7 * min(1, 2 * done),
@@ -50,65 +60,48 @@ class Stage(NamedTuple):
         )
 
 
-def shares_done(rounds: int, deadline: float = math.inf) -> Iterator[float]:
-    """The share of the schedule behind each round. It hurries if it would miss the deadline."""
-    yield 0.0
-    start = monotonic()  # the first round compiled, which says nothing of the pace
-    for index in range(1, rounds):
-        now = monotonic()
-        if now >= deadline:
-            return
-        yield max(index / rounds, (now - start) / (deadline - start))
-
-
-_TASKS, _WITNESSES = 256, 32
-_INPUTS, _FEWEST_INPUTS, _INPUT_ENTRIES = 32, 8, 512  # fewer inputs for a task if each is large
-
-
 @dataclass(frozen=True, eq=False)
-class Pool:
+class Examples:
     """`tasks` (seeds, tasks, dim) and their `inputs` (seeds, tasks, inputs, dim), in unit cubes."""
 
     tasks: Floats
     inputs: Floats
 
     @classmethod
-    def random(cls, rng: np.random.Generator, seeds: int, task_dim: int, dim: int) -> "Pool":
-        """The same uniform sample for every seed, so that their errors compare."""
+    def random(cls, rng: np.random.Generator, seeds: int, task_dim: int, dim: int) -> "Examples":
+        """The same sample for every seed, so that their errors compare."""
         count = min(_INPUTS, max(_FEWEST_INPUTS, _INPUT_ENTRIES // dim))
-        tasks, inputs = rng.random((1, _TASKS, task_dim)), rng.random((1, _TASKS, count, dim))
-        return cls(tasks.repeat(seeds, axis=0), inputs.repeat(seeds, axis=0))
+        samples = random_unit(rng, 1, _TASKS, task_dim), random_unit(rng, 1, _TASKS, count, dim)
+        return cls(*(sample.repeat(seeds, axis=0) for sample in samples))
 
-    def successor(self, rng: np.random.Generator, errors: Any) -> "Pool":
-        """The worst pairs, neighbours of theirs, and a new sample: one step of a random search."""
+    def mined(self, rng: np.random.Generator, errors: np.ndarray) -> "Examples":
+        """Hard example mining: the worst pairs, random neighbours of theirs, and a new sample."""
         seeds, _, task_dim = self.tasks.shape
-        pool = Pool.random(rng, seeds, task_dim, self.inputs.shape[-1])
+        new = Examples.random(rng, seeds, task_dim, self.inputs.shape[-1])
         seed = np.arange(seeds)[:, None]
-        worst = np.argsort(-errors.max(axis=-1), kind="stable")[:, :_WITNESSES]
+        worst = np.argsort(-errors.max(axis=-1), kind="stable")[:, :_HARD_TASKS]
         tasks = self.tasks[seed, worst]
         x = self.inputs[seed, worst, errors[seed, worst].argmax(axis=-1)]
 
-        pool.tasks[:, : 2 * _WITNESSES] = np.concatenate([tasks, _nudged(rng, tasks)], axis=1)
+        new.tasks[:, : 2 * _HARD_TASKS] = np.concatenate([tasks, _perturbed(rng, tasks)], axis=1)
         half = self.inputs.shape[2] // 2
         around = np.tile(x[:, :, None], (1, 2, half, 1))
-        pool.inputs[:, : 2 * _WITNESSES, :half] = _nudged(rng, around)
-        pool.inputs[:, :_WITNESSES, 0] = x
-        return pool
+        new.inputs[:, : 2 * _HARD_TASKS, :half] = _perturbed(rng, around)
+        new.inputs[:, :_HARD_TASKS, 0] = x
+        return new
 
 
-def draw(
-    rng: np.random.Generator, errors: Any, focus: float, tasks: int, inputs: int
-) -> tuple[Any, Any]:
-    """Indices into a pool: `tasks` for each seed, and `inputs` for each of the pool's tasks.
+def _perturbed(rng: np.random.Generator, points: Floats) -> Floats:
+    """Gaussian moves whose scales are log-uniform from 0.002 to 0.2."""
+    scales = 0.2 * 0.01 ** rng.random((*points.shape[1:-1], 1))
+    return np.clip(points + scales * rng.normal(size=points.shape[1:]), 0, 1)
+
+
+def resampled(rng: np.random.Generator, errors: np.ndarray, focus: float, count: int) -> Indices:
+    """Systematic resampling of `count` indices along the last axis.
 
     A share `focus` of them goes in proportion to the squared error, and the rest evenly.
     """
-    chosen = _systematic(rng, errors.max(axis=-1), focus, tasks)
-    return chosen[:, rng.permutation(tasks)], _systematic(rng, errors, focus, inputs)
-
-
-def _systematic(rng: np.random.Generator, errors: Any, focus: float, count: int) -> Any:
-    """`count` indices along the last axis, at evenly spaced points of their distribution."""
     size = errors.shape[-1]
     squares = np.square(errors, dtype=np.float64) + 1e-30
     shares = focus * squares / squares.sum(axis=-1, keepdims=True) + (1 - focus) / size
@@ -119,205 +112,198 @@ def _systematic(rng: np.random.Generator, errors: Any, focus: float, count: int)
     return np.repeat(indices.ravel(), repeats.ravel()).reshape(*errors.shape[:-1], count)
 
 
-def _nudged(rng: np.random.Generator, points: Floats) -> Floats:
-    """Random moves of every scale from 0.2 down to 0.002."""
-    scales = 0.2 * 0.01 ** rng.random((*points.shape[1:-1], 1))
-    return np.clip(points + scales * rng.normal(size=points.shape[1:]), 0, 1)
+def _starts(
+    rng: np.random.Generator, family: ScaledFamily, architecture: Architecture, seeds: int
+) -> Iterator[tuple[Floats, float]]:
+    """For each seed, scaled query points and the largest half-width of their stencils."""
+    from scipy.stats import qmc  # slow to import, and `compare` may never train
+
+    kinds = ["spread", "informative", "spread"]
+    if architecture.query_map:  # an agent's queries may also start together and learn to fan out
+        kinds = ["central", "spread", "central", *kinds]
+    for kind in islice(cycle(kinds), seeds):
+        if kind == "informative" and not out_of_time():
+            # These sit on narrow features, which a wide stencil would step over.
+            yield family.informative_points(rng, architecture.queries), 0.01
+        else:
+            unit = qmc.LatinHypercube(architecture.dim, rng=rng).random(architecture.queries)
+            yield (2 * unit - 1) / (10 if kind == "central" else 1), 1.0
 
 
-class Start(NamedTuple):
-    """Scaled query points, and the largest half-width that their central differences may have."""
-
-    points: Floats
-    widest_blur: float = 1.0
-
-
-def starts(
-    rng: np.random.Generator, family: ScaledFamily, blueprint: Blueprint, seeds: int
-) -> Iterator[Start]:
-    shape = blueprint.dim, blueprint.queries
-
-    def spread() -> Start:
-        """A Latin hypercube."""
-        strata = rng.permuted(np.indices(shape)[1], axis=1) + rng.random(shape)
-        return Start(2 * strata.T / max(blueprint.queries, 1) - 1)
-
-    def central() -> Start:
-        """Close together, for queries that must learn to fan out."""
-        return Start(spread().points / 10)
-
-    def telling() -> Start:
-        """On narrow features that every task has in one place. A wide blur would lose them."""
-        return Start(family.telling_points(rng, blueprint.queries), widest_blur=0.01)
-
-    turns = (central, spread, central, spread, telling, spread)
-    for kind in islice(cycle(turns if blueprint.query_map else (spread, telling, spread)), seeds):
-        yield kind()
-
-
-_QUERY_RATE = 0.3  # the predictor has to keep up with the queries
-
-
-class Seeds(NamedTuple):
-    """What differs between seeds, stacked on a first axis."""
+class State(NamedTuple):
+    """What a round changes, stacked over the seeds."""
 
     parameters: Parameters
-    states: Any
-    masks: Parameters
-    widest_blur: Any
-    tasks: Any
-    inputs: Any
-    batches: Any
-    """For each step, indices into `tasks` and `inputs`."""
+    optimiser: PyTree
+    fisher: Parameters
+    """A running sum of squared gradients: the diagonal of the empirical Fisher information."""
 
 
 @compiled
-def pool_errors(
-    blueprint: Blueprint, family: ScaledFamily, parameters: Parameters, tasks: Any, inputs: Any
-) -> Any:
+def population_errors(
+    architecture: Architecture, family: ScaledFamily, parameters: Parameters, examples: PyTree
+) -> Array:
     """Every seed's scaled errors on its own tasks and inputs."""
-    return jax.vmap(blueprint.errors, (0, None, 0, 0))(parameters, family, tasks, inputs)
+    return jax.vmap(architecture.errors, (0, None, 0, 0))(parameters, family, *examples)
 
 
 @compiled
-def descend(blueprint: Blueprint, family: ScaledFamily, stage: Stage, axes: Any, own: Seeds) -> Any:
-    """Every seed's parameters and optimiser states after a round, which blurs along `axes`."""
+def _descend(
+    architecture: Architecture,
+    family: ScaledFamily,
+    hyper: Hyperparameters,
+    axes: Indices,
+    *per_seed: PyTree,
+) -> State:
+    """A round of steps for every seed. Each step takes central differences along its `axes`."""
 
-    def loss(parameters: Parameters, tasks: Any, inputs: Any, blur: Any) -> Any:
-        errors = blueprint.errors(parameters, family, tasks, inputs, blur)
+    def loss(parameters: Parameters, tasks: Array, inputs: Array, stencil: Stencil) -> Array:
+        errors = architecture.errors(parameters, family, tasks, inputs, stencil)
         # This has the p-norm's gradient but for its length, and cannot overflow.
         fixed = jax.lax.stop_gradient(errors)
-        return ((fixed / (fixed.max() + 1e-30)) ** (stage.power - 1) * errors).sum()
+        return ((fixed / (fixed.max() + 1e-30)) ** (hyper.power - 1) * errors).sum()
 
-    def one_seed(seed: Seeds) -> Any:
-        parameters, states, masks, widest_blur, tasks, inputs, batches = seed
-        structure: Any = jax.tree.structure(parameters)
-        half_width = jnp.minimum(widest_blur, stage.half_width)
-        pace = _QUERY_RATE * half_width / stage.half_width  # short sight, short steps
+    def one_seed(
+        state: State, masks: Parameters, widest: Array, tasks: Array, inputs: Array, batches: Array
+    ) -> State:
+        half_width = jnp.minimum(widest, hyper.half_width)
+        # A slope holds only within its stencil, so a narrower one takes shorter steps.
+        pace = _QUERY_RATE * half_width / hyper.half_width
         shares = Parameters(pace, [pace] * len(masks.maps), [1] * len(masks.predictor))
-        rates = jax.tree.map(lambda mask, share: -stage.rate * share * mask, masks, shares)
+        rates = jax.tree.map(lambda mask, share: -hyper.rate * share * mask, masks, shares)
 
-        def step(carry: tuple[Parameters, Any], scanned: tuple[Any, Any]) -> tuple[Any, None]:
-            (parameters, states), (batch, axes) = carry, scanned
-            gradients = jax.grad(loss)(parameters, tasks[batch], inputs[batch], (half_width, axes))
-            gradients = optimiser.normalised(jax.tree.map(jnp.multiply, gradients, masks))
-            pairs = structure.flatten_up_to(jax.tree.map(optimiser.direction, gradients, states))
-            directions, states = map(structure.unflatten, zip(*pairs, strict=True))
+        def step(state: State, scanned: tuple[Array, Array]) -> tuple[State, None]:
+            batch, stencil = scanned[0], Stencil(half_width, scanned[1])
+            gradients = jax.grad(loss)(state.parameters, tasks[batch], inputs[batch], stencil)
+            gradients = _normalised(jax.tree.map(jnp.multiply, gradients, masks))
+            directions, optimiser = OPTIMISER.update(gradients, state.optimiser)
             updates = jax.tree.map(jnp.multiply, rates, directions)
-            return (optax.apply_updates(parameters, updates), states), None
+            fisher = jax.tree.map(lambda old, g: DECAY * old + g**2, state.fisher, gradients)
+            return State(optax.apply_updates(state.parameters, updates), optimiser, fisher), None
 
-        return jax.lax.scan(step, (parameters, states), (batches, axes))[0]
+        return jax.lax.scan(step, state, (batches, jnp.asarray(axes)))[0]
 
-    return jax.vmap(one_seed)(own)
-
-
-_BATCH_TASKS, _BATCH_INPUTS = 64, 8
-_BLURRED_AXES = 8
-_FINAL_SURVEYS = 12
+    return jax.vmap(one_seed)(*per_seed)
 
 
-class Finalist(NamedTuple):
-    """A trained learner, and the largest error that training found for it."""
+def _normalised(gradients: PyTree) -> PyTree:
+    """Gradients of length one, since the loss's scale swings with the batch. Zero if not finite."""
+    length = optax.tree.norm(gradients) + 1e-12
+    return jax.tree.map(lambda g: jnp.where(jnp.isfinite(length), g / length, 0), gradients)
+
+
+class Candidate(NamedTuple):
+    """A learner within its budget, and the largest error that training found for it."""
 
     learner: Learner
     error: float
 
 
 class Population:
-    """The state of one training run. Its methods need float64 active."""
+    """One training run. Its methods need float64 active, and raise `OutOfTime` past the deadline.
+
+    `best` and `constant`, which predicts the midrange, may be read at any time, from any thread.
+    """
 
     def __init__(
         self,
         family: Family,
         scaled: ScaledFamily,
-        blueprint: Blueprint,
+        architecture: Architecture,
         weights: int,
         seeds: int,
         rng: np.random.Generator,
     ) -> None:
-        self.family, self.scaled, self.blueprint = family, scaled, blueprint
+        self.family, self.scaled, self.architecture = family, scaled, architecture
         self.weights, self.rng = weights, rng
-        planned = list(starts(rng, scaled, blueprint, seeds))
-        self.parameters = _stacked([blueprint.initial(rng, start.points) for start in planned])
-        self.blurs = np.array([start.widest_blur for start in planned], np.float32)
-        self.masks = _stacked([blueprint.masks()] * seeds)
-        self.states = jax.tree.map(optimiser.start, self.parameters)
-        self.pool = Pool.random(rng, seeds, scaled.tasks.dim, blueprint.dim)
+        points, widest = zip(*_starts(rng, scaled, architecture, seeds), strict=True)
+        self.widest = np.array(widest, np.float32)
+        members = [architecture.initial(rng, start) for start in points]
+        self.state: State = _stacked(
+            [State(one, OPTIMISER.init(one), jax.tree.map(np.zeros_like, one)) for one in members]
+        )
+        self.masks: Parameters = _stacked([architecture.masks()] * seeds)
+        self.examples = Examples.random(rng, seeds, scaled.tasks.dim, architecture.dim)
+        self.best = self.constant = self.candidate(_constant(self.pruned(1)[0]), 0, 1)
 
-    def advance(self, stage: Stage) -> None:
+    def advance(self, index: int, rounds: int) -> None:
         """One round: prune, find the errors, then descend on examples drawn toward them."""
-        self.prune(stage.pruned)
-        tasks, inputs, errors = self._survey()
-        chosen, at = draw(self.rng, errors, stage.focus, ROUND * _BATCH_TASKS, _BATCH_INPUTS)
+        hyper, rng = Hyperparameters.at(index / rounds), self.rng
+        parameters = self.state.parameters
+        if hyper.pruned:
+            parameters, self.masks = self.pruned(hyper.pruned)
+        (tasks, inputs), errors = self._attack(parameters)
+
+        chosen = resampled(rng, errors.max(axis=-1), hyper.focus, ROUND * _BATCH_TASKS)
+        batches = chosen[:, rng.permutation(chosen.shape[1])].reshape(-1, ROUND, _BATCH_TASKS)
+        at = resampled(rng, errors, hyper.focus, _BATCH_INPUTS)
         inputs = np.take_along_axis(inputs, at[..., None], axis=2)
-        axes = self.rng.permuted(np.tile(np.arange(self.blueprint.dim), (ROUND, 1)), axis=1)
-        batches = chosen.reshape(-1, ROUND, _BATCH_TASKS)
-        settings = jax.tree.map(np.float32, stage)
-        own = Seeds(self.parameters, self.states, self.masks, self.blurs, tasks, inputs, batches)
-        parameters, states = jax.device_get(
-            descend(self.blueprint, self.scaled, settings, axes[:, :_BLURRED_AXES], own)
-        )
-        self.parameters = parameters._replace(opening=parameters.opening.clip(-1, 1))
-        self.states = jax.tree.map(lambda _, state: optimiser.renewed(state), parameters, states)
+        axes = rng.permuted(np.tile(np.arange(self.architecture.dim), (ROUND, 1)), axis=1)
+        shared = jax.tree.map(np.float32, hyper), axes[:, :_STENCIL_AXES]
+        state = self.state._replace(parameters=parameters)
+        per_seed = state, self.masks, self.widest, tasks, inputs, batches
+        require_time()
+        state = jax.device_get(_descend(self.architecture, self.scaled, *shared, *per_seed))
+        parameters = state.parameters._replace(opening=state.parameters.opening.clip(-1, 1))
+        self.state = State(parameters, refreshed(state.optimiser), state.fisher)
+        if index % _CHECKPOINT_ROUNDS == 0:
+            self._checkpoint()
 
-    def finalists(self, deadline: float) -> tuple[Finalist, Finalist]:
-        """End the run with its best seed, and the constant at the middle of the range."""
-        self.prune(1.0)
-        for _ in range(_FINAL_SURVEYS):
-            tasks, inputs, errors = self._survey()
-            if monotonic() > deadline:
-                break
+    def finish(self) -> None:
+        """Make `best` the final iterate of the seed that stands up best to a longer attack."""
+        parameters = self.pruned(1)[0]
+        for _ in range(_FINAL_EVALUATIONS):
+            examples, errors = self._attack(parameters)
         worst = errors.max(axis=(1, 2))
-
-        def finalist(error: float) -> Finalist:
-            learner = self.blueprint.export(self.member(int(worst.argmin())), self.scaled)
-            return Finalist(learner, float(error) * self.scaled.y.radius.item())
-
-        best = finalist(worst.min())
+        self.best = self.candidate(parameters, seed := int(worst.argmin()), worst.min())
         # In scaled units the constant is 0 and errs by 1, or more if the sampled range was short.
-        self.parameters.predictor[:] = map(np.zeros_like, self.parameters.predictor)
-        errors = pool_errors(self.blueprint, self.scaled, self.parameters, tasks, inputs)
-        return best, finalist(np.max(np.asarray(errors), initial=1))
+        error = self._errors(constant := _constant(parameters), examples).max(initial=1)
+        self.constant = self.candidate(constant, seed, error)
 
-    def member(self, seed: int) -> Parameters:
-        """A copy of one seed's parameters."""
-        member: Parameters = jax.tree.map(lambda leaf: leaf[seed].copy(), self.parameters)
-        return member
+    def candidate(self, parameters: Parameters, seed: int, scaled_error: float) -> Candidate:
+        """One seed's learner and its error, in the family's own units."""
+        member = jax.tree.map(lambda leaf: leaf[seed], parameters)
+        error = float(scaled_error) * self.scaled.y.radius.item()
+        return Candidate(self.architecture.export(member, self.scaled), error)
 
-    def prune(self, share: float) -> None:
-        """Go `share` of the way from the full networks to the budget."""
-        if share == 0:
-            return
-        full = self.blueprint.masks()
-        # The second-order estimate of what the loss gains when an entry is set to zero.
-        saliences = jax.tree.map(lambda w, state: w**2 * state.power, self.parameters, self.states)
-        budgets = {
-            "predictor": self.weights,
-            "maps": self.weights - CLAMP_COST * self.blueprint.dim,
-        }
-        for part, budget in budgets.items():
-            if masks := getattr(self.masks, part):
-                allowed = allowance(getattr(full, part), budget, share)
-                masks[:] = pruned(masks, getattr(saliences, part), allowed)
-        self.parameters = jax.tree.map(np.multiply, self.parameters, self.masks)
+    def pruned(self, share: float) -> tuple[Parameters, Parameters]:
+        """The parameters and their masks, `share` of the way from full networks to the budget."""
+        parameters, _, fisher = self.state
+        # Optimal Brain Damage: the second-order estimate of the loss from zeroing an entry.
+        saliences = jax.tree.map(lambda w, curvature: w**2 * curvature, parameters, fisher)
+        masks = self.architecture.pruned(self.masks, saliences, self.weights, share)
+        return jax.tree.map(np.multiply, parameters, masks), masks
 
-    def _survey(self) -> tuple[Any, Any, Any]:
-        """The pool's rows and every seed's errors on them. The pool then moves on."""
-        tasks = self.scaled.tasks.from_unit(self.pool.tasks)
-        inputs = self.scaled.domain.from_unit(self.pool.inputs)
-        errors = np.asarray(
-            pool_errors(self.blueprint, self.scaled, self.parameters, tasks, inputs)
-        )
-        if not (finite := np.isfinite(errors)).all():
-            seed, task, x = np.argwhere(~finite)[0]
-            learner = self.blueprint.export(self.member(seed), self.scaled)
-            pair = np.concatenate([tasks[seed, task], inputs[seed, task, x]])
-            Problem.of(self.family, learner).witness(pair)  # raises, unless only float32 failed
-            errors = np.where(finite, errors, np.finfo(np.float32).max)
-        self.pool = self.pool.successor(self.rng, errors)
-        return tasks, inputs, errors
+    def _checkpoint(self) -> None:
+        """Keep the best pruned copy so far, for a run that is cut short. It changes no step."""
+        parameters = self.pruned(1)[0]
+        worst = self._errors(parameters, self._rows()).max(axis=(1, 2))
+        candidate = self.candidate(parameters, int(worst.argmin()), worst.min())
+        self.best = min(self.best, candidate, key=lambda one: one.error)
+
+    def _attack(self, parameters: Parameters) -> tuple[tuple[Floats, Floats], np.ndarray]:
+        """The examples' rows and every seed's errors on them. The examples then move on."""
+        errors = self._errors(parameters, rows := self._rows())
+        self.examples = self.examples.mined(self.rng, errors)
+        return rows, errors
+
+    def _rows(self) -> tuple[Floats, Floats]:
+        tasks, domain = self.scaled.tasks, self.scaled.domain
+        return tasks.from_unit(self.examples.tasks), domain.from_unit(self.examples.inputs)
+
+    def _errors(self, parameters: Parameters, rows: tuple[Floats, Floats]) -> np.ndarray:
+        require_time()
+        errors = np.asarray(population_errors(self.architecture, self.scaled, parameters, rows))
+        for seed, task, x in np.argwhere(~np.isfinite(errors))[:1]:
+            problem = Problem.of(self.family, self.candidate(parameters, seed, 0).learner)
+            # The replay names the fault and raises, unless only float32 failed.
+            problem.witness(np.concatenate([rows[0][seed, task], rows[1][seed, task, x]]))
+        return np.where(np.isfinite(errors), errors, np.finfo(np.float32).max)
 
 
-def _stacked(members: list[Parameters]) -> Parameters:
-    stacked: Parameters = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-    return stacked
+def _constant(parameters: Parameters) -> Parameters:
+    return parameters._replace(predictor=jax.tree.map(np.zeros_like, parameters.predictor))
+
+
+def _stacked(members: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *members)
