@@ -3,15 +3,20 @@
 import argparse
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import jax
 import jax.numpy as jnp
+import optax
+from timing import print_header, print_row
 
 import jaxadapt as ja
 from jaxadapt import paper
-from jaxadapt.regimes.training import train_both
+from jaxadapt.regimes import training
+from jaxadapt.regimes.training import population, train_both
 
 UNIT = ja.Box(0, 1)
 
@@ -35,6 +40,7 @@ def sinusoid(task: Any, x: Any) -> Any:
 RAMP = ja.Family(ramp, UNIT, UNIT)
 SIGNPOST = ja.Family(signpost, (UNIT, UNIT), UNIT)
 SINUSOIDS = ja.Family(sinusoid, (ja.Box(1, 10), ja.Box(0, 2 * jnp.pi)), UNIT)
+LINEAR = ja.Family(jnp.dot, ja.Box(-1, [1, 1, 1]), ja.Box(-1, [1, 1, 1]))
 
 
 def report(label: str, family: ja.Family, **options: Any) -> None:
@@ -78,17 +84,64 @@ def paper_families(_: int) -> None:
         report("  trained", family, queries=built.budget, weights=built.size or 300)
 
 
+def trained_with(
+    family: ja.Family, optimiser: Any, rate: float, steps: int, seed: int
+) -> tuple[float, float]:
+    """The worst error found, and the warm CPU seconds of training without its final measuring."""
+    # Only on the ramp does adapting help.
+    train = partial(ja.train, family, queries=4, weights=300, seeds=4, adaptive=family is RAMP)
+    with (
+        patch.multiple(population, OPTIMISER=optimiser, PEAK_RATE=rate),
+        patch.object(training, "beats", lambda _, one, other: one.error < other.error),
+    ):
+        train(steps=1)
+        start = time.process_time()
+        learner = train(steps=steps, seed=seed)
+        seconds = time.process_time() - start
+    return ja.sweep(family, learner, tasks=4096, inputs=1024).lower, seconds
+
+
+def optimisers(seeds: int) -> None:
+    """Our SOAP beside optax's Adam and Muon, as medians over seeds of the error on a grid.
+
+    A peer gets the best of three peak rates for each family, judged on seed 0. It then runs with
+    SOAP's steps, and with as many as fit in SOAP's CPU time.
+    """
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
+    muon = optax.contrib.scale_by_muon(
+        weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: matrix, tree)
+    )
+    peers = {"Adam": optax.scale_by_adam(b2=0.99), "Muon": muon}
+    run = cache(trained_with)
+
+    def row(label: str, name: str, family: ja.Family, *settings: Any) -> float:
+        errors, times = zip(*(run(family, *settings, seed) for seed in range(seeds)), strict=True)
+        spread = f"{min(errors):.3f} to {max(errors):.3f}"
+        print_row(label, name, *settings[1:], median(errors), spread, seconds := median(times))
+        return seconds
+
+    print_header("Family", "Optimiser", "Peak rate", "Steps", "Error", "Range", "CPU s")
+    for label, family in {"sinusoids": SINUSOIDS, "linear": LINEAR, "ramp": RAMP}.items():
+        steps = training.STEPS
+        allowed = row(label, "SOAP", family, population.OPTIMISER, population.PEAK_RATE, steps)
+        for name, peer in peers.items():
+            rate = min((0.013, 0.04, 0.12), key=lambda rate: run(family, peer, rate, steps, 0))
+            seconds = row(label, name, family, peer, rate, steps)
+            row(label, name, family, peer, rate, round(steps * allowed / seconds))
+
+
 PARTS: dict[str, Callable[[int], None]] = {
     "ramp": partial(over_seeds, RAMP),
     "signpost": partial(over_seeds, SIGNPOST),
     "budgets": budgets,
     "transformer": transformers,
     "paper": paper_families,
+    "optimisers": optimisers,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--seeds", type=int, default=10, help="for ramp and signpost")
+    parser.add_argument("--seeds", type=int, default=10, help="for ramp, signpost and optimisers")
     arguments = parser.parse_args()
     PARTS[arguments.part](arguments.seeds)
