@@ -84,12 +84,21 @@ def paper_families(_: int) -> None:
         report("  trained", family, queries=built.budget, weights=built.size or 300)
 
 
+CASES = {
+    "sinusoids, m = 300": (SINUSOIDS, 300),
+    "linear, m = 300": (LINEAR, 300),
+    "ramp, m = 300": (RAMP, 300),
+    "ramp, m = 20": (RAMP, 20),
+}
+
+
 def trained_with(
-    family: ja.Family, optimiser: Any, rate: float, steps: int, seed: int
+    case: tuple[ja.Family, int], optimiser: Any, rate: float, steps: int, seed: int
 ) -> tuple[float, float]:
     """The worst error found, and the warm CPU seconds of training without its final measuring."""
+    family, weights = case
     # Only on the ramp does adapting help.
-    train = partial(ja.train, family, queries=4, weights=300, seeds=4, adaptive=family is RAMP)
+    train = partial(ja.train, family, queries=4, weights=weights, seeds=4, adaptive=family is RAMP)
     with (
         patch.multiple(population, OPTIMISER=optimiser, PEAK_RATE=rate),
         patch.object(training, "beats", lambda _, one, other: one.error < other.error),
@@ -114,20 +123,20 @@ def optimisers(seeds: int) -> None:
     peers = {"Adam": optax.scale_by_adam(b2=0.99), "Muon": muon}
     run = cache(trained_with)
 
-    def row(label: str, name: str, family: ja.Family, *settings: Any) -> float:
-        errors, times = zip(*(run(family, *settings, seed) for seed in range(seeds)), strict=True)
+    def row(label: str, name: str, case: tuple[ja.Family, int], *settings: Any) -> float:
+        errors, times = zip(*(run(case, *settings, seed) for seed in range(seeds)), strict=True)
         spread = f"{min(errors):.3f} to {max(errors):.3f}"
         print_row(label, name, *settings[1:], median(errors), spread, seconds := median(times))
         return seconds
 
     print_header("Family", "Optimiser", "Peak rate", "Steps", "Error", "Range", "CPU s")
-    for label, family in {"sinusoids": SINUSOIDS, "linear": LINEAR, "ramp": RAMP}.items():
+    for label, case in CASES.items():
         steps = training.STEPS
-        allowed = row(label, "SOAP", family, population.OPTIMISER, population.PEAK_RATE, steps)
+        allowed = row(label, "SOAP", case, population.OPTIMISER, population.PEAK_RATE, steps)
         for name, peer in peers.items():
-            rate = min((0.013, 0.04, 0.12), key=lambda rate: run(family, peer, rate, steps, 0))
-            seconds = row(label, name, family, peer, rate, steps)
-            row(label, name, family, peer, rate, round(steps * allowed / seconds))
+            rate = min((0.013, 0.04, 0.12), key=lambda rate: run(case, peer, rate, steps, 0))
+            seconds = row(label, name, case, peer, rate, steps)
+            row(label, name, case, peer, rate, round(steps * allowed / seconds))
 
 
 PARTS: dict[str, Callable[[int], None]] = {

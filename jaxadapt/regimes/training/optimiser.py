@@ -1,8 +1,8 @@
 """SOAP (Vyas et al., 2024): Adam in the eigenbasis of each matrix's gradient covariances.
 
-A context's entries are strongly correlated, which slows plain Adam: see the `optimisers` part of
-benchmarks/training.py. The steps run on the device. `refreshed` finds the bases on the host between
-rounds, for all seeds at once, which keeps batched LAPACK out of compiled code.
+A context's entries are strongly correlated, which slows plain Adam. The `optimisers` part of
+benchmarks/training.py compares it with optax's. The steps run on the device. `refreshed` finds the
+bases on the host between rounds, which keeps batched LAPACK out of compiled code.
 """
 
 from typing import Any, NamedTuple
