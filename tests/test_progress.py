@@ -3,7 +3,6 @@ from itertools import count
 from threading import Event
 
 import pytest
-
 from jaxadapt.runtime.progress import progress, side_by_side
 
 

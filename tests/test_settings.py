@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxadapt.runtime.progress import side_by_side
 from known_maxima import SILENT, UNIT
 
 import jaxadapt as ja
 from jaxadapt import gallery, paper
 from jaxadapt.runtime.devices import map_calls
 from jaxadapt.runtime.precision import Precision
-from jaxadapt.runtime.progress import side_by_side
 
 FUSSY = {
     "jax_numpy_rank_promotion": "raise",
