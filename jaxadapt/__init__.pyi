@@ -10,6 +10,7 @@ from .core.bounds import Strength as Strength
 from .core.family import Family as Family
 from .core.family import Lemma as Lemma
 from .core.family import Lookalikes as Lookalikes
+from .core.family import RegimeName as RegimeName
 from .core.learners import Agent as Agent
 from .core.learners import Context as Context
 from .core.learners import InContext as InContext
@@ -28,6 +29,9 @@ from .measure.worst_case import worst_case as worst_case
 from .nets.relu_net import ReluNet as ReluNet
 from .regimes.compare import compare as compare
 from .regimes.comparison import Comparison as Comparison
+from .regimes.comparison import Contradiction as Contradiction
+from .regimes.comparison import Regime as Regime
+from .regimes.comparison import Relation as Relation
 from .regimes.training import train as train
 from .regimes.two_tasks import TwoTasks as TwoTasks
 from .regimes.two_tasks import indistinguishable as indistinguishable
@@ -39,9 +43,3 @@ from .solvers.prover.branch_and_bound import Stop as Stop
 from .solvers.prover.rules import NoRuleError as NoRuleError
 from .storage import load as load
 from .storage import save as save
-
-# isort: split
-from .core.family import RegimeName as RegimeName
-from .regimes.comparison import Contradiction as Contradiction
-from .regimes.comparison import Regime as Regime
-from .regimes.comparison import Relation as Relation

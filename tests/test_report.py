@@ -139,14 +139,14 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(tmp_path, mo
 
 def test_a_full_disk_leaves_the_earlier_report(tmp_path, monkeypatch):
     report.write(tmp_path, EMPTY)
-    before, write_bytes = contents(tmp_path), Path.write_bytes
+    before, synced = contents(tmp_path), []
 
-    def fill_up(path, data):
-        if path.suffix == ".html":
+    def fill_up(descriptor):
+        if synced:  # the first file fits
             raise OSError(errno.ENOSPC, "No space left on device")
-        write_bytes(path, data)
+        synced.append(descriptor)
 
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    monkeypatch.setattr("os.fsync", fill_up)
     claim = paper.Claim("new", "", paper.Status.PROVED, (), True)
     with pytest.raises(OSError, match="No space"):
         report.write(tmp_path, paper.Verification([], [claim]))

@@ -23,6 +23,7 @@ from jaxadapt.paper.theorems import Scenario
 from jaxadapt.paper.verification import Verification
 from jaxadapt.records import to_json, verification_record
 from jaxadapt.regimes.comparison import PAIRS, learner_title
+from jaxadapt.runtime.files import write_atomically
 
 _PAPER_FIGURES = {
     paper.CubicalPath: (plots.cubical_path, "The paper's Figure 1, redrawn with d = 2 and L = 3."),
@@ -130,12 +131,9 @@ def write(folder: str | os.PathLike[str], verification: Verification) -> Path:
     record = {"format": _FORMAT, "versions": versions} | verification_record(verification)
     texts = {DATA: to_json(record) + "\n", PAGE: _OPENINGS[PAGE] + page(verification, versions)}
     folder = prepare(folder)
-    # Both are whole before either moves, so a full disk leaves an earlier report as it was.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
-        for name, text in texts.items():
-            Path(drafts, name).write_bytes(text.encode(errors="backslashreplace"))
-        for name in texts:
-            Path(drafts, name).replace(folder / name)
+    write_atomically(
+        {folder / name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    )
     return folder / PAGE
 
 

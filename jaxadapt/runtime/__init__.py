@@ -1,1 +1,1 @@
-"""Precision, tracing and compilation, each decided in one place."""
+"""Floats, devices, tracing, compilation and the clock."""

@@ -16,18 +16,15 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxadapt.runtime.compiling import compiled
 from jaxadapt.runtime.hosts import SPLIT, WHOLE, require_same
-from jaxadapt.runtime.lapack import LAPACK
+from jaxadapt.runtime.lapack import runs_alone
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.programs import as_numpy
 from jaxadapt.runtime.settings import ThreadPool
 
 _MAX_THREADS = 32
-_ONE_AT_A_TIME = LAPACK | {"fft", "pure_callback", "io_callback"}
-"""Batched LAPACK waits on the thread pool that it runs in, so concurrent calls can deadlock.
-A user's callback need not be safe in threads."""
 _ADVICE = (
-    "Make a RandomTable or a learner trained against the clock in one process and load it in the "
-    "others, or measure within jaxadapt.on_this_host()."
+    "Make a RandomTable, or a learner whose training was cut short, in one process and load it in "
+    "the others, or measure within jaxadapt.on_this_host()."
 )
 
 
@@ -61,14 +58,6 @@ def tiles(rows: np.ndarray, size: int) -> list[np.ndarray]:
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-def runs_alone(shared: Any) -> bool:
-    """Whether the traced functions in a pytree must not be called from two threads at once."""
-    nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))
-    return any(
-        node.program.primitives & _ONE_AT_A_TIME for node in nodes if hasattr(node, "program")
-    )
 
 
 def _threaded(

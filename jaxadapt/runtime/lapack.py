@@ -1,7 +1,7 @@
-"""Functions that `vmap` runs one item at a time, with their derivatives.
+"""The guard against LAPACK's deadlock on the CPU.
 
-On the CPU a batched LAPACK call waits on the thread pool that it runs in. Two of them in one
-program can take every thread, and then wait for ever.
+A batched LAPACK call waits on the thread pool that it runs in, so two at once can take every
+thread and wait for ever. Within a program they are unbatched, and such programs take turns.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,18 @@ LAPACK = frozenset(
     getattr(jax.lax.linalg, name).name for name in dir(jax.lax.linalg) if name.endswith("_p")
 )
 
+_NOT_CONCURRENT = LAPACK | {"fft", "pure_callback", "io_callback"}
+"""FFT uses the same pool, and a user's callback need not be safe in threads."""
+
 ArrayFunction = Callable[..., list[Any]]
+
+
+def runs_alone(shared: Any) -> bool:
+    """Whether the traced functions in a pytree must not be called from two threads at once."""
+    nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))
+    return any(
+        node.program.primitives & _NOT_CONCURRENT for node in nodes if hasattr(node, "program")
+    )
 
 
 def unbatched(function: ArrayFunction) -> ArrayFunction:

@@ -18,8 +18,8 @@ from jaxadapt.regimes.training.population import ROUND, Candidate, Population
 from jaxadapt.regimes.training.scaling import ScaledFamily
 from jaxadapt.runtime.arguments import require_outside_transform, whole_number
 from jaxadapt.runtime.clock import OutOfTime, out_of_time, require_time, time_limit
-from jaxadapt.runtime.devices import runs_alone
 from jaxadapt.runtime.hosts import on_this_host
+from jaxadapt.runtime.lapack import runs_alone
 from jaxadapt.runtime.precision import Precision
 from jaxadapt.runtime.progress import progress
 from jaxadapt.runtime.settings import ThreadPool
