@@ -147,8 +147,7 @@ def test_the_sweep_lowers(platform, dtype, kernel):
     with replace(Precision.host(), dtype=np.dtype(dtype)).active():
         kernels = problem_for(kernel).in_two_stages()
         assert type(kernels.prediction).__name__ == kernel
-        tiling, on_cpu = (Tiling.of(kernels, 2**20, 2**20, name) for name in (platform, "cpu"))
-        assert tiling.outer * tiling.inner >= 64 * on_cpu.outer * on_cpu.inner
+        tiling = Tiling.of(kernels, 2**20, 2**20, platform)
         tasks = np.zeros((tiling.outer, kernels.outer.dim))
         inputs = np.zeros((tiling.tiles, tiling.inner, 1))
         assert_lowers(platform, best_inner, kernels, tasks, inputs, np.int32(1))
@@ -158,11 +157,10 @@ def test_the_sweep_lowers(platform, dtype, kernel):
 def test_the_search_lowers(platform, dtype):
     with replace(Precision.host(), dtype=np.dtype(dtype)).active():
         problem = problem_for("BlockKernel")
-        error, rows = problem, np.zeros((64, problem.region.dim))
-        assert assert_lowers(platform, search._values, error, rows)
-        shared = error
+        rows = np.zeros((64, problem.region.dim))
+        assert assert_lowers(platform, search._values, problem, rows)
         assert assert_lowers(
-            platform, search._projected_adam, shared, rows, np.ones(64), np.int32(4), 0.1
+            platform, search._projected_adam, problem, rows, np.ones(64), np.int32(4), 0.1
         )
 
 

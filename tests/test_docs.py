@@ -34,3 +34,12 @@ def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
     names = [*jaxadapt.__all__, *jaxadapt.paper.__all__, *jaxadapt.nets.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", reference)] == []
+
+
+def test_help_on_every_public_name_has_an_example():
+    import jaxadapt as ja
+
+    modules = [ja, ja.paper, ja.nets, ja.gallery, ja.study, ja.plots]
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
+    documented = {name: value.__doc__ or "" for name, value in public.items() if callable(value)}
+    assert [name for name, text in documented.items() if ">>>" not in text] == []

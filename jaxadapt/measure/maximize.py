@@ -78,7 +78,9 @@ def maximize(
             steps = _PROOF_STEPS if seconds is None else math.inf
             proof = branch_and_bound.prove(objective, tol=tol, seed=seed, steps=steps)
             point = objective.region.point(proof.row)
-            return Maximum(proof.lower, proof.upper, point, clock.cut_short, proof.stopped)
+            return Maximum(
+                proof.lower, proof.upper, point, clock.cut_short, proof.stopped, proof.boxes
+            )
         found = sweep_and_search(objective, Precision.choose(np.float64), seed=seed)
     (row,), (value,) = replayed_best(objective, found.maxima, 1)
     if found.maxima.values[0] == math.inf:

@@ -109,6 +109,7 @@ class Maximum(Bracket):
         point: Where it takes the lower end, as a pytree shaped like the space.
         cut_short: Whether `seconds` stopped the work.
         stopped: Why the proof stopped, or None if none was asked for.
+        boxes: How many boxes the proof bounded.
 
     >>> import jaxadapt as ja
     >>> ja.maximize(lambda k: -k - 1, ja.Integers(4))
@@ -119,6 +120,7 @@ class Maximum(Bracket):
     point: PyTree
     cut_short: bool = False
     stopped: Stop | None = None
+    boxes: int = 0
 
     def __repr__(self) -> str:
         ending = [self.stopped.advice] if self.stopped else [CUT_SHORT] * self.cut_short

@@ -66,7 +66,7 @@ def errors_at(problem: Problem, rows: Floats, precision: Precision) -> np.ndarra
     return _on_rows(problem, rows, precision)
 
 
-def _value(answer: Any, pairs: Region, row: Any) -> Any:
+def _value(answer: Callable[..., jax.Array], pairs: Region, row: jax.Array) -> jax.Array:
     return answer(*pairs.point(row))
 
 
@@ -77,7 +77,7 @@ def _on_rows(function: Any, rows: Floats, precision: Precision) -> np.ndarray:
 
 
 @compiled
-def _mapped(function: Any, rows: Any) -> Any:
+def _mapped(function: Callable[[Any], jax.Array], rows: jax.Array | np.ndarray) -> jax.Array:
     return jax.vmap(function)(rows)
 
 

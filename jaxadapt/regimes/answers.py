@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxadapt.core.family import Family
 from jaxadapt.core.learners import Context, Learner, require_learner
+from jaxadapt.core.spaces import Region
 from jaxadapt.measure.problem import Problem, checked_context
 from jaxadapt.measure.results import plain
 from jaxadapt.measure.snapshots import Snapshots
@@ -33,7 +35,7 @@ def queries_only(family: Family, learner: Learner) -> Problem:
     return Snapshots.of(family, silent, np.float64).reference
 
 
-def say_zero(context: Context, x: Any) -> float:
+def say_zero(context: Context, x: Array) -> float:
     return 0.0
 
 
@@ -81,17 +83,19 @@ def report_fault(problem: Problem, tasks: Floats, x: Floats) -> NoReturn:
     )
 
 
-def _values(shared: Any, tasks: Any, inputs: Any) -> Any:
+def _values(
+    shared: tuple[Callable[..., Array], Region, Region], tasks: Array, inputs: Array
+) -> Array:
     answer, task_region, domain = shared
 
-    def value(task: Any, x: Any) -> Any:
+    def value(task: Array, x: Array) -> Array:
         return answer(task_region.point(task), domain.point(x))
 
     return jax.vmap(jax.vmap(value, (None, 0)), (0, None))(tasks, inputs)
 
 
-def _answers(problem: Problem, tasks: Any) -> Any:
-    def gather(task: Any) -> Any:
+def _answers(problem: Problem, tasks: Array) -> tuple[Array, Array]:
+    def gather(task: Array) -> tuple[Array, Array]:
         context, outcome = checked_context(
             problem.dialogue, problem.domain, problem.tasks.point(task)
         )

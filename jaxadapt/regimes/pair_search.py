@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxadapt.core.family import error_of
 from jaxadapt.core.spaces import Region, widths
@@ -40,7 +41,10 @@ _CERTAINTY = 1e-6
 
 
 class Trial(NamedTuple):
-    """Two tasks and an input, and what they gave. Each field may have leading axes."""
+    """Two tasks and an input, and what they gave. Each field may have leading axes.
+
+    The fields are JAX arrays in compiled code, and NumPy arrays on the host.
+    """
 
     row: Any
     gap: Any
@@ -297,17 +301,17 @@ def has_gradient(problem: Problem) -> bool:
 
 
 def linearised(
-    answer: Callable[[Any, Any], Any], tasks: Region, domain: Region, smooth: bool
-) -> Callable[[Any, Any], tuple[Any, Any, Any]]:
+    answer: Callable[[PyTree, Array], Array], tasks: Region, domain: Region, smooth: bool
+) -> Callable[[Array, Array], tuple[Array, Array, Array]]:
     """(task, points) -> the values, and their slopes in the task and in the point.
 
     Arguments are rows. Slopes are per width of the box, and 0 where there is none.
     """
 
-    def value(task: Any, x: Any) -> Any:
+    def value(task: Array, x: Array) -> Array:
         return answer(tasks.point(task), domain.point(x))
 
-    def at_point(task: Any, x: Any) -> tuple[Any, Any, Any]:
+    def at_point(task: Array, x: Array) -> tuple[Array, Array, Array]:
         if not smooth:
             return value(task, x), jnp.zeros_like(task), jnp.zeros_like(x)
         height, slopes = jax.value_and_grad(value, (0, 1))(task, x)
@@ -317,7 +321,7 @@ def linearised(
     return jax.vmap(at_point, (None, 0))
 
 
-def least_step(slopes: Any, free: Any, residual: Any) -> Any:
+def least_step(slopes: Array, free: ArrayLike, residual: Array) -> Array:
     """The shortest step in the `free` coordinates that changes the answers by `residual`.
 
     The other coordinates get the same multipliers. Subtracting such steps from a point that is
@@ -333,7 +337,7 @@ def least_step(slopes: Any, free: Any, residual: Any) -> Any:
     return slopes.T @ _solve(active @ active.T, residual)
 
 
-def _solve(gram: Any, right: Any) -> Any:
+def _solve(gram: Array, right: Array) -> Array:
     """Gauss-Jordan elimination, which needs no pivoting here.
 
     It vectorises over a batch of small systems, where LAPACK would have to take them in turn.
@@ -341,7 +345,7 @@ def _solve(gram: Any, right: Any) -> Any:
     if not len(gram):
         return right
 
-    def eliminate(index: Any, system: Any) -> Any:
+    def eliminate(index: Array, system: Array) -> Array:
         row = system[index] / system[index, index]
         is_pivot = (jnp.arange(len(gram)) == index)[:, None]
         return jnp.where(is_pivot, row, system - jnp.outer(system[:, index], row))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +56,11 @@ class Fit:
     """Empty where the centre is start enough."""
     smooth: bool
 
-    def __call__(self, context: Context, x: Array) -> Any:
+    def __call__(self, context: Context, x: Array) -> Array:
         tasks, domain = Region.of(self.family.tasks), Region.of(self.family.domain)
         points = stop_gradient(jnp.asarray(context.x, float).reshape(len(context.y), domain.dim))
 
-        def inspect(row: Array) -> tuple[Any, Any, Any]:
+        def inspect(row: Array) -> tuple[Array, Array, Array]:
             return linearised(self.family.value, tasks, domain, self.smooth)(row, points)
 
         row = self._fitted(tasks, inspect, stop_gradient(context.y))
@@ -69,20 +68,22 @@ class Fit:
             # Implicit differentiation: a Newton step of length 0 has the fit's derivative.
             slopes = inspect(row)[1]
             row += widths(tasks) * least_step(slopes, True, context.y - stop_gradient(context.y))
-        return self.family.value(tasks.point(row), x)
+        return jnp.asarray(self.family.value(tasks.point(row), x))
 
-    def _fitted(self, tasks: Region, inspect: Callable[[Any], Any], answers: Array) -> Any:
-        def misfit(row: Array) -> Any:
+    def _fitted(
+        self, tasks: Region, inspect: Callable[[Array], tuple[Array, ...]], answers: Array
+    ) -> Array:
+        def misfit(row: Array) -> Array:
             return jnp.square(inspect(row)[0] - answers).sum()
 
-        def step(unclipped: Array, _: None) -> tuple[Any, tuple[Any, Any]]:
+        def step(unclipped: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             row = jnp.clip(unclipped, tasks.lower, tasks.upper)
-            values, slopes, _ = inspect(row)
+            values, slopes = inspect(row)[:2]
             change = least_step(slopes, row == unclipped, values - answers)
             change /= jnp.maximum(abs(change).max(initial=0) / _STRIDE, 1)
             return unclipped - widths(tasks) * change, (row, jnp.square(values - answers).sum())
 
-        def path(row: Array) -> Any:
+        def path(row: Array) -> tuple[Array, Array]:
             return jax.lax.scan(step, row, length=_STEPS if self.smooth else 1)[1]
 
         starts = jnp.asarray(centre(tasks))[None]
@@ -98,10 +99,10 @@ def centre(tasks: Region) -> Floats:
     return tasks.nearest(tasks.lower / 2 + tasks.upper / 2)
 
 
-def _smallest(values: Array, count: int) -> Any:
+def _smallest(values: Array, count: int) -> Array:
     """The indices of the `count` smallest values. For a few, this beats sorting them all."""
 
-    def take(values: Array, _: None) -> tuple[Any, Any]:
+    def take(values: Array, _: None) -> tuple[Array, Array]:
         index = values.argmin()
         return jnp.where(jnp.arange(len(values)) == index, jnp.inf, values), index
 
@@ -276,7 +277,7 @@ class QueryPool:
         return np.concatenate(list(parts))[: len(points)]
 
 
-def _slopes_at(problem: Problem, task: Array, points: Array) -> Any:
+def _slopes_at(problem: Problem, task: Array, points: Array) -> Array:
     inspect = linearised(problem.dialogue.answer, problem.tasks, problem.domain, smooth=True)
     return inspect(task, points)[1]
 

@@ -96,6 +96,9 @@ def prove(
 
     A step is one operation of the program on one batch of boxes. The objective must be in float64.
     """
+    # Freeing a large block raises glibc's dynamic mmap threshold (see mallopt), so that batches
+    # reuse their memory. Faulting it in afresh would take a fifth of the time.
+    np.empty(30 * 2**20, np.uint8)
     with Precision.host().active(), np.errstate(all="ignore"):
         run = _BranchAndBound(objective, tol, seed, threshold)
         stopped = run.narrow(steps)
