@@ -76,15 +76,9 @@ def peer_seconds(name: str, layers: Any, arrays: Any, expected: float) -> float:
     return seconds
 
 
-def matrix_peak() -> float:
-    """Multiply-adds a second in a large float64 matrix product."""
-    matrix = np.random.default_rng(0).random((2048, 2048))
-    return len(matrix) ** 3 / timed(lambda: matrix @ matrix, repeats=3)[0]
-
-
 def main(cases: Annotated[list[str] | None, typer.Argument()] = None) -> None:
     """Millions of pairs a second, warm, and the seconds that a first sweep of that grid takes."""
-    print_header("case", "size", "grid", *PEERS, "sweep", "ratio", "cold s", "of matrix peak")
+    print_header("case", "size", "grid", *PEERS, "sweep", "ratio", "cold s")
     for case in cases or CASES:
         build, task_count, input_count = CASES[case]
         (family, learner), rng = build(), np.random.default_rng(1)
@@ -101,12 +95,10 @@ def main(cases: Annotated[list[str] | None, typer.Argument()] = None) -> None:
         assert isinstance(learner.predict, ja.ReluNet)
         layers, arrays = learner.predict.to_layers(), for_the_peers(family, learner, tasks, inputs)
         peers = [peer_seconds(name, layers, arrays, result.lower) for name in PEERS]
-        pairs, share = task_count * input_count, ""
-        if case.startswith("dense"):
-            share = f"{pairs * sum(w.size for w, _ in layers[1:]) / warm / matrix_peak():.0%}"
+        pairs = task_count * input_count
         rates = (pairs / seconds / 1e6 for seconds in (*peers, warm))
         grid = f"{task_count} x {input_count}"
-        print_row(case, learner.size, grid, *rates, min(peers) / warm, cold, share)
+        print_row(case, learner.size, grid, *rates, min(peers) / warm, cold)
 
 
 if __name__ == "__main__":
