@@ -101,3 +101,24 @@ def test_the_prover_bounds_the_gap_between_two_tasks():
     ramps = ja.Family(lambda t, x: jnp.maximum(x - t + 0.5, 0), UNIT, UNIT)
     proof = prove(Gap(queries_only(ramps, ja.InContext([0], SILENT.predict))), tol=1e-3, seed=0)
     assert proof.lower.value <= 0.5 <= proof.upper.value <= 0.501
+
+
+@pytest.mark.parametrize("divisor", [49, 98, 103])
+def test_an_exact_quotient_lands_on_its_jump(divisor):
+    assert divisor * (1 / divisor) < 1
+    whole = ja.Integers(divisor + 1)
+    assert ja.maximize(lambda k: jnp.floor(k / divisor), whole).lower == 1
+    assert (
+        ja.maximize(lambda k: k - divisor * (k / divisor).astype(int), whole).lower == divisor - 1
+    )
+
+    def remainder(n, k):
+        return k - (n + 1) * jnp.floor(k / (n + 1))
+
+    family = ja.Family(remainder, ja.Integers(divisor), whole)
+    errors = ja.sweep(family, SILENT, per_task=True).task_errors
+    assert errors.tolist() == list(range(divisor))
+
+
+def test_a_slope_that_overflows_is_no_fault():
+    assert ja.maximize(lambda x: -jnp.exp(x), ja.Box(0, 705)).lower == -1

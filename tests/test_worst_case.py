@@ -156,3 +156,11 @@ def test_a_finite_sweep_that_is_cut_short_is_not_exhaustive(monkeypatch):
 def test_bad_options_are_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         ja.worst_case(ja.gallery.ramps(), SILENT, **{name: value})
+
+
+def test_when_every_pair_is_tried_top_gives_each_wrong_task_once():
+    family = ja.Family(lambda t, x: t * (1 + x / 2**20), ja.Integers(4), ja.Integers(2**20))
+    witnesses = ja.worst_case(family, SILENT, top=5).witnesses
+    assert [(witness.task, witness.x) for witness in witnesses] == [
+        (t, 2**20 - 1) for t in (3, 2, 1)
+    ]

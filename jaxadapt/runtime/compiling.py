@@ -14,13 +14,14 @@ from jaxadapt.runtime.settings import STANDARD, active_device, host_device, usin
 Options = dict[str, Any]
 
 _FUSIONS = "xla_cpu_experimental_ynn_fusion_type"
+_DISABLED = "xla_disable_hlo_passes"
 # XLA's other YNN fusions drop NaN from large reductions and miscompile a vmapped matrix-vector
 # product that feeds a reduction. This value keeps only the fast matrix product.
 _GUARD: Options = {_FUSIONS: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _SUBSTITUTES: tuple[Options, ...] = (
     {},
     {_FUSIONS: ""},
-    {"xla_disable_hlo_passes": "dot-library-rewriter,library-rewriter"},
+    {_DISABLED: "dot-library-rewriter,library-rewriter"},
 )
 """For an XLA that refuses the guard, fastest first. Each has to give the known answers."""
 _TUNING: Options = {"xla_cpu_prefer_vector_width": 512}
@@ -92,22 +93,44 @@ class _Compiled:
     def __call__(self, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((getattr(a, "shape", None), getattr(a, "dtype", None)) for a in leaves)
+        exact = _needs_exact_division(arguments)
         with _lock:  # threads that meet a new program together must compile it once
-            jitted = _kept(self.function, active_device().platform, structure, types)
+            jitted = _kept(self.function, active_device().platform, exact, structure, types)
         return jitted(*arguments)
 
     def trace(self, *arguments: Any) -> Any:
         """As `jax.jit(function).trace`. Nothing is kept."""
-        return _jit(self.function, active_device().platform).trace(*arguments)
+        exact = _needs_exact_division(arguments)
+        return _jit(self.function, active_device().platform, exact).trace(*arguments)
 
 
-def _jit(function: Callable[..., Any], platform: str, *signature: Hashable) -> Any:
+def programs_in(tree: Any) -> list[Any]:
+    """The programs of the traced functions in a pytree."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: hasattr(node, "program"))
+    return [node.program for node in nodes if hasattr(node, "program")]
+
+
+def _needs_exact_division(arguments: Any) -> bool:
+    """XLA's simplifier multiplies by reciprocals, which would make `floor(49 / 49)` 0.
+
+    Code runs about a third slower without it, so it stays wherever no jump can meet a quotient.
+    """
+    programs = programs_in(arguments)
+    return any(program.divides for program in programs) and any(p.jumps for p in programs)
+
+
+def _jit(function: Callable[..., Any], platform: str, exact: bool, *signature: Hashable) -> Any:
     # JAX keeps compiled code for as long as its function lives, so each gets a function of its own.
     @wraps(function)
     def own(*arguments: Any) -> Any:
         return function(*arguments)
 
-    return jax.jit(own, compiler_options=cpu_options() if platform == "cpu" else None)
+    if platform != "cpu":
+        return jax.jit(own)
+    options = cpu_options()
+    if exact:
+        options = options | {_DISABLED: ",".join(filter(None, [options.get(_DISABLED), "algsimp"]))}
+    return jax.jit(own, compiler_options=options)
 
 
 _lock = Lock()

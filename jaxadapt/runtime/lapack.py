@@ -13,6 +13,8 @@ import numpy as np
 from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from jaxadapt.runtime.compiling import programs_in
+
 LAPACK = frozenset(
     getattr(jax.lax.linalg, name).name for name in dir(jax.lax.linalg) if name.endswith("_p")
 )
@@ -25,10 +27,7 @@ ArrayFunction = Callable[..., list[Any]]
 
 def runs_alone(shared: Any) -> bool:
     """Whether the traced functions in a pytree must not be called from two threads at once."""
-    nodes = jax.tree.leaves(shared, is_leaf=lambda node: hasattr(node, "program"))
-    return any(
-        node.program.primitives & _NOT_CONCURRENT for node in nodes if hasattr(node, "program")
-    )
+    return any(program.primitives & _NOT_CONCURRENT for program in programs_in(shared))
 
 
 def unbatched(function: ArrayFunction) -> ArrayFunction:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,6 +16,9 @@ from jaxadapt.runtime.lapack import LAPACK, unbatched
 from jaxadapt.runtime.settings import active_device
 
 _COSTLY = {"sin", "cos", "tan", "atan2", "exp", "log", "log1p", "pow", "tanh", "logistic", "erf"}
+
+_STEPS = {"floor", "ceil", "round", "sign", "rem", "reduce_precision"}
+"""The jumps that give floats. The others give booleans or integers."""
 
 
 class Program:
@@ -52,7 +55,17 @@ class Program:
     @cached_property
     def primitives(self) -> set[str]:
         """The names of all the operations in it."""
-        return _primitives(self.jaxpr)
+        return {eqn.primitive.name for eqn in _all_equations(self.jaxpr)}
+
+    @cached_property
+    def divides(self) -> bool:
+        """Whether it divides floats by anything but a power of two."""
+        return any(map(_divides, _all_equations(self.jaxpr)))
+
+    @cached_property
+    def jumps(self) -> bool:
+        """Whether it has a discontinuous operation on floats, such as `floor` or a comparison."""
+        return any(map(_jumps, _all_equations(self.jaxpr)))
 
     def footprint(self, *groups: slice) -> int:
         """The size of the largest value that depends on each of these groups of arguments."""
@@ -97,9 +110,27 @@ def _writes(eqn: Any, values: set[Var]) -> bool:
     return not values.isdisjoint(eqn.outvars)
 
 
-def _primitives(jaxpr: Jaxpr) -> set[str]:
-    inner = (_primitives(inner) for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
-    return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*inner)
+def _all_equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Those of its calls, loops and branches too."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _all_equations(inner)
+
+
+def _is_float(atom: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating))
+
+
+def _divides(eqn: Any) -> bool:
+    if eqn.primitive.name != "div" or not _is_float(divisor := eqn.invars[1]):
+        return False
+    return isinstance(divisor, Var) or bool(np.any(abs(np.frexp(divisor.val)[0]) != 0.5))
+
+
+def _jumps(eqn: Any) -> bool:
+    discrete = not all(map(_is_float, eqn.outvars)) and not any(jaxprs_in_params(eqn.params))
+    return (discrete or eqn.primitive.name in _STEPS) and any(map(_is_float, eqn.invars))
 
 
 def _shape(var: Any) -> tuple[int, ...]:

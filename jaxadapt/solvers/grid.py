@@ -69,11 +69,13 @@ def best_pairs(
     *,
     per_outer: Floats | None = None,
     tile_for: int | None = None,
+    distinct: bool = False,
 ) -> Maxima:
     """The `keep` highest pairs, best first. It stops at the first fault, or when time runs out.
 
     `per_outer` is raised in place to each outer point's highest value. Tiles are sized for
-    `tile_for` outer points, so that several grids can share their compiled code.
+    `tile_for` outer points, so that several grids can share their compiled code. With
+    `distinct`, no two pairs have the same outer point.
     """
     kept = Peaks(np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
     for peaks in _stream(stages, outer, inner, tile_for or outer.count, precision):
@@ -83,8 +85,10 @@ def best_pairs(
             continue
         merged = jax.tree.map(np.append, kept, peaks)
         # Ties go to the earliest pair, so the answer does not depend on tiles or devices.
-        order = np.lexsort((merged.inner, merged.outer, -merged.values))[:keep]
-        kept = jax.tree.map(itemgetter(order), merged)
+        order = np.lexsort((merged.inner, merged.outer, -merged.values))
+        if distinct:
+            order = order[np.sort(np.unique(merged.outer[order], return_index=True)[1])]
+        kept = jax.tree.map(itemgetter(order[:keep]), merged)
         if kept.values[0] == np.inf:
             break
     return Maxima(np.hstack([outer.at(kept.outer), inner.at(kept.inner)]), kept.values)

@@ -95,10 +95,17 @@ def sweep_and_search(
         ]
         with time_limit(None) as clock:
             peaks = best_pairs(
-                stages, sides[0], sides[1], max(32, top), precision, tile_for=narrowest
+                stages,
+                sides[0],
+                sides[1],
+                max(32, top),
+                precision,
+                tile_for=narrowest,
+                distinct=finite and top > 1,
             )
         run.found = run.found.joined(peaks)
         if finite:
+            peaks = peaks.best(max(int((peaks.values > objective.least).sum()), 1))
             return Found(peaks, not clock.cut_short, f"a grid of {math.prod(counts):,} pairs")
         swept += 0 if clock.cut_short else sides[0].count * sides[1].count
     run.scatter_and_refine()
@@ -484,7 +491,7 @@ def _projected_adam(
         better = values > record
         best, record = jnp.where(better[:, None], rows, best), jnp.where(better, values, record)
         # Only the direction counts, so an error of 1e-12 climbs as one of 1 does.
-        slopes = jnp.where(jnp.isfinite(slopes), slopes, 0) * width
+        slopes = jnp.nan_to_num(jnp.where(jnp.isfinite(slopes), slopes, 0) * width)
         slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), np.finfo(rows.dtype).tiny)
         direction, moments = adam.update(slopes, moments)
         rate = rates[:, None] * decay ** (index.astype(rows.dtype) / steps)
