@@ -122,3 +122,14 @@ def test_an_exact_quotient_lands_on_its_jump(divisor):
 
 def test_a_slope_that_overflows_is_no_fault():
     assert ja.maximize(lambda x: -jnp.exp(x), ja.Box(0, 705)).lower == -1
+
+
+@pytest.mark.parametrize("dim", [3, 64, 100])
+def test_with_no_time_a_wide_function_still_gets_a_valid_bracket(dim):
+    offsets = np.arange(200)[:, None] / 256
+    result = ja.maximize(
+        lambda x: -abs(x - offsets).sum(), ja.Box(np.zeros(dim), 1), prove=True, seconds=1e-9
+    )
+    at_the_median = -dim * abs(offsets - offsets[100]).sum()
+    assert result.cut_short
+    assert -np.inf < result.lower <= at_the_median <= result.upper < np.inf

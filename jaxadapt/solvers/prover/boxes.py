@@ -56,6 +56,8 @@ class Encloser:
         self.free = region.lower < region.upper
         self.whole = Interval(region.lower[self.free], region.upper[self.free])
         self.integer, self.dim = region.integer[self.free], int(self.free.sum())
+        self.most_symbols = MOST_TERMS
+        """With fewer, an enclosure is quicker and looser."""
 
         tape = Algebra(self.dim)
         row = np.where(self.free, np.cumsum(self.free) - 1, tape.constant(region.lower))
@@ -98,7 +100,7 @@ class Encloser:
 
     def on(self, boxes: Interval, cases: Cases) -> tuple[Enclosures, Symbols]:
         room = MOST_TERMS // len(boxes.lo)
-        capacity = min(room // self.routine.width, int(room**0.5) // 2)
+        capacity = min(room // self.routine.width, int(room**0.5) // 2, self.most_symbols)
         symbols = Symbols(self.dim, capacity, cases)
         return self._run(symbols, Enclosure.coordinates(boxes)), symbols
 

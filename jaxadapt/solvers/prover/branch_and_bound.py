@@ -32,6 +32,7 @@ _BATCHES_BEFORE_SEARCH = 2**14
 _MOST_LISTED = 2**13
 _REPLAYS = 4
 """How many doubtful points of a batch are replayed to see whether they are faults."""
+_SYMBOLS_WITHOUT_TIME = 64
 _CHECKED = 16
 """At how many points besides the witness the enclosures are checked against execution."""
 
@@ -151,6 +152,7 @@ class _BranchAndBound:
         except OutOfTime:
             stopped = Stop.TIME
             if not self.batches:  # so that there is an upper end, however little time there was
+                self.encloser.most_symbols = _SYMBOLS_WITHOUT_TIME
                 with no_time_limit():
                     self.open = self._examined(self.open)
         return self._closed() or stopped
