@@ -55,17 +55,17 @@ class Program:
     @cached_property
     def primitives(self) -> set[str]:
         """The names of all the operations in it."""
-        return {eqn.primitive.name for eqn in _all_equations(self.jaxpr)}
+        return {eqn.primitive.name for eqn in all_equations(self.jaxpr.eqns)}
 
     @cached_property
     def divides(self) -> bool:
         """Whether it divides floats by anything but a power of two."""
-        return any(map(_divides, _all_equations(self.jaxpr)))
+        return any(map(_divides, all_equations(self.jaxpr.eqns)))
 
     @cached_property
     def jumps(self) -> bool:
         """Whether it has a discontinuous operation on floats, such as `floor` or a comparison."""
-        return any(map(_jumps, _all_equations(self.jaxpr)))
+        return any(map(_jumps, all_equations(self.jaxpr.eqns)))
 
     def footprint(self, *groups: slice) -> int:
         """The size of the largest value that depends on each of these groups of arguments."""
@@ -110,12 +110,12 @@ def _writes(eqn: Any, values: set[Var]) -> bool:
     return not values.isdisjoint(eqn.outvars)
 
 
-def _all_equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Those of its calls, loops and branches too."""
-    for eqn in jaxpr.eqns:
+def all_equations(eqns: Sequence[Any]) -> Iterator[Any]:
+    """These equations, and those of their calls, loops and branches."""
+    for eqn in eqns:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
-            yield from _all_equations(inner)
+            yield from all_equations(inner.eqns)
 
 
 def _is_float(atom: Any) -> bool:
@@ -142,9 +142,7 @@ def _size(var: Any) -> int:
 
 
 def _largest_value(eqns: Sequence[Any]) -> int:
-    sizes = [_size(var) for eqn in eqns for var in eqn.outvars]
-    sizes += [_largest_value(inner.eqns) for eqn in eqns for inner in jaxprs_in_params(eqn.params)]
-    return max([1, *sizes])
+    return max([1, *(_size(var) for eqn in all_equations(eqns) for var in eqn.outvars)])
 
 
 def _work(jaxpr: Jaxpr) -> int:

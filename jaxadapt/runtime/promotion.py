@@ -18,12 +18,11 @@ from jax.extend.core import (
     ClosedJaxpr,
     Jaxpr,
     Literal,
-    jaxprs_in_params,
     set_current_trace,
     take_current_trace,
 )
 
-from jaxadapt.runtime.programs import callee
+from jaxadapt.runtime.programs import all_equations, callee
 
 Dtypes = frozenset[np.dtype[Any]]
 
@@ -187,8 +186,8 @@ def _widened_setting(value: Any, narrowing: Narrowing) -> Any:
 
 def _dtypes(eqns: Sequence[Any]) -> set[Any]:
     """The types that these equations read and write, and those of every jaxpr inside them."""
-    found = {getattr(atom.aval, "dtype", None) for e in eqns for atom in (*e.invars, *e.outvars)}
-    return found.union(*(_dtypes(inner.eqns) for e in eqns for inner in jaxprs_in_params(e.params)))
+    atoms = (atom for eqn in all_equations(eqns) for atom in (*eqn.invars, *eqn.outvars))
+    return {getattr(atom.aval, "dtype", None) for atom in atoms}
 
 
 def _holds_jaxpr(value: Any) -> bool:

@@ -80,34 +80,29 @@ def sweep_and_search(
 
     `reference` is the objective in float64, if it is in another precision itself.
     """
-    run, grids = _Search(objective, precision, seed, reference), _grid_counts(objective)
-    outer, inner = (region.count for region in objective.factors)
-    if not (finite := grids == [(outer, inner)]):
-        run.hop()
-    swept = 0
-    for counts in grids:
-        if not finite and run.over:
+    grids, keep = _grid_counts(objective), max(32, top)
+
+    def sides(counts: tuple[int, int]) -> tuple[Grid, Grid]:
+        outer, inner = map(Grid.spread, objective.factors, counts, (2 * seed, 2 * seed + 1))
+        return outer, inner
+
+    if grids == [tuple(region.count for region in objective.factors)]:
+        stages = objective.in_two_stages()
+        with time_limit(None) as clock:
+            peaks = best_pairs(stages, *sides(grids[0]), keep, precision, distinct=top > 1)
+        peaks = peaks.best(max(int((peaks.values > objective.least).sum()), 1))
+        return Found(peaks, not clock.cut_short, f"a grid of {math.prod(grids[0]):,} pairs")
+
+    run, swept = _Search(objective, precision, seed, reference), 0
+    run.hop()
+    for outer, inner in map(sides, grids):
+        if run.over:
             break
         stages, narrowest = objective.in_two_stages(), min(count for count, _ in grids)
-        sides = [
-            Grid.spread(r, n, 2 * seed + i)
-            for i, (r, n) in enumerate(zip(objective.factors, counts, strict=True))
-        ]
         with time_limit(None) as clock:
-            peaks = best_pairs(
-                stages,
-                sides[0],
-                sides[1],
-                max(32, top),
-                precision,
-                tile_for=narrowest,
-                distinct=finite and top > 1,
-            )
+            peaks = best_pairs(stages, outer, inner, keep, precision, tile_for=narrowest)
         run.found = run.found.joined(peaks)
-        if finite:
-            peaks = peaks.best(max(int((peaks.values > objective.least).sum()), 1))
-            return Found(peaks, not clock.cut_short, f"a grid of {math.prod(counts):,} pairs")
-        swept += 0 if clock.cut_short else sides[0].count * sides[1].count
+        swept += 0 if clock.cut_short else outer.count * inner.count
     run.scatter_and_refine()
     source = f"a grid of {swept:,} pairs and a search" if swept else "a search"
     return Found(run.found.best() if top == 1 else run.local_maxima(top), False, source)
