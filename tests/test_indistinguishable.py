@@ -247,3 +247,15 @@ def test_bad_arguments_are_named():
         ja.indistinguishable(gallery.ramps(), [0.5])
     with pytest.raises(ValueError, match="seed"):
         ja.indistinguishable(gallery.ramps(), fixed([]), seed=-1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "tasks", "domain", "half_gap"),
+    [
+        (lambda t, x: jnp.exp(t) * x, ja.Box(0, 705), ja.Box(0, 1), np.exp(705) / 2),
+        (lambda t, x: t * jnp.expm1(x), ja.Box(-1, 1), ja.Box(0, 705), np.exp(705)),
+    ],
+)
+def test_a_slope_that_overflows_is_no_fault(fn, tasks, domain, half_gap):
+    result = ja.indistinguishable(ja.Family(fn, tasks, domain), ja.InContext([0.0], lambda c, x: 0))
+    assert result.lower == pytest.approx(half_gap, rel=1e-9)

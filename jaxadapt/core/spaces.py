@@ -241,6 +241,11 @@ def widths(region: Region) -> jax.Array:
     return jnp.where(region.integer, 0, region.upper - region.lower)
 
 
+def per_width(slopes: jax.Array, region: Region) -> jax.Array:
+    """Slopes as changes across the region: 0 where there is none, and finite past an overflow."""
+    return jnp.nan_to_num(jnp.where(jnp.isfinite(slopes), slopes, 0) * widths(region))
+
+
 def _in_float32(values: Any) -> Any:
     if not isinstance(values, np.ndarray):
         return jax.lax.reduce_precision(values, exponent_bits=8, mantissa_bits=23)

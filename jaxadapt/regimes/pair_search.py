@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt.core.family import error_of
-from jaxadapt.core.spaces import Region, widths
+from jaxadapt.core.spaces import Region, per_width, widths
 from jaxadapt.measure.problem import Problem, checked_context
 from jaxadapt.regimes.answers import ROUNDING, report_fault, tabulate
 from jaxadapt.runtime.arguments import Floats, PyTree
@@ -282,6 +282,7 @@ def _project(gap: Gap, *batch: Array) -> Trial:
 
 
 def _direction(slope: Array) -> Array:
+    slope = jnp.nan_to_num(slope)  # a difference of two slopes may overflow
     steepest = abs(slope).max(initial=0)
     return slope / jnp.where(steepest > 0, steepest, 1)
 
@@ -314,9 +315,8 @@ def linearised(
     def at_point(task: Array, x: Array) -> tuple[Array, Array, Array]:
         if not smooth:
             return value(task, x), jnp.zeros_like(task), jnp.zeros_like(x)
-        height, slopes = jax.value_and_grad(value, (0, 1))(task, x)
-        in_task, in_x = (jnp.where(jnp.isfinite(slope), slope, 0) for slope in slopes)
-        return height, in_task * widths(tasks), in_x * widths(domain)
+        height, (in_task, in_x) = jax.value_and_grad(value, (0, 1))(task, x)
+        return height, per_width(in_task, tasks), per_width(in_x, domain)
 
     return jax.vmap(at_point, (None, 0))
 

@@ -18,7 +18,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxadapt.core.spaces import Region, widths
+from jaxadapt.core.spaces import Region, per_width, widths
 from jaxadapt.runtime.arguments import Floats
 from jaxadapt.runtime.clock import out_of_time, time_limit
 from jaxadapt.runtime.devices import map_calls, power_of_two, tiles
@@ -486,7 +486,7 @@ def _projected_adam(
         better = values > record
         best, record = jnp.where(better[:, None], rows, best), jnp.where(better, values, record)
         # Only the direction counts, so an error of 1e-12 climbs as one of 1 does.
-        slopes = jnp.nan_to_num(jnp.where(jnp.isfinite(slopes), slopes, 0) * width)
+        slopes = per_width(slopes, region)
         slopes /= jnp.maximum(abs(slopes).max(axis=1, keepdims=True), np.finfo(rows.dtype).tiny)
         direction, moments = adam.update(slopes, moments)
         rate = rates[:, None] * decay ** (index.astype(rows.dtype) / steps)
